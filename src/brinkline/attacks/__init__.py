@@ -1,0 +1,1 @@
+"""One file per method. `table` lists them by name."""

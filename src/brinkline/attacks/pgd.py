@@ -1,0 +1,76 @@
+"""FGSM (Goodfellow et al. 2015), BIM (Kurakin et al. 2017) and PGD (Madry et al. 2018).
+
+All three step along the steepest direction of the cross-entropy and project.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from brinkline.core import randomness
+from brinkline.core.goal import Goal
+from brinkline.core.judge import Judge
+from brinkline.core.model import Forward, Meter, Model
+from brinkline.core.problem import Problem
+from brinkline.core.threat import Threat
+from brinkline.search.loop import Keep, run
+from brinkline.search.rule import Batch, Jobs, Rule, Seen, State
+
+
+@dataclass
+class ProjectedGradient(Rule[State]):
+    steps: int
+    step_size: float | None = None  # in the data's units
+    random_start: bool = False
+    ends_on_fresh_point = True
+
+    def start(self, batch: Batch, given: Tensor | None) -> State:
+        region = batch.region
+        return State(region.random_point(batch.key) if self.random_start else region.origin)
+
+    def loss(self, state: State, batch: Batch, logits: Tensor) -> Tensor:
+        return batch.goal.cross_entropy(logits)
+
+    def advance(self, state: State, batch: Batch, seen: Seen) -> Tensor:
+        region = batch.region
+        if self.step_size is None:
+            # Madry et al.'s rule: the steps together cross the ball, with some to spare.
+            direction, length = region.steepest(seen.gradient), min(1.0, 2.5 / self.steps)
+        else:
+            direction, length = region.threat.norm.steepest(seen.gradient), self.step_size
+        state.point = region.project(torch.add(state.point, direction, alpha=-length))
+        return batch.step + 1 >= self.steps
+
+
+def fgsm(judge: Judge) -> None:
+    bim(judge, steps=1)
+
+
+def bim(judge: Judge, *, steps: int = 10, step_size: float | None = None) -> None:
+    run(ProjectedGradient(steps, step_size), judge, Jobs.on(judge.problem, judge.standing()))
+
+
+def pgd(
+    judge: Judge, *, steps: int = 40, step_size: float | None = None, restarts: int = 1
+) -> None:
+    rule = ProjectedGradient(steps, step_size, random_start=True)
+    for attempt in range(restarts):
+        run(rule, judge, Jobs.on(judge.problem, judge.standing(), attempt=attempt))
+
+
+def training_examples(
+    rule: ProjectedGradient,
+    logits_of: Forward,
+    x: Tensor,
+    y: Tensor,
+    *,
+    classes: int,
+    threat: Threat,
+    seed: int,
+) -> Tensor:
+    """Each row's last iterate, whether it fools the model or not: what training needs."""
+    model = Model(logits_of, Meter(batch_size=len(x)))
+    key = randomness.row_keys(seed, len(x)).to(x.device)
+    problem = Problem(x, Goal.avoid(y, classes), key, threat, model, model)
+    return run(rule, Judge(problem), Jobs.on(problem, problem.all_rows()), Keep.LAST).point

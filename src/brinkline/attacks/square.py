@@ -1,0 +1,188 @@
+"""Square Attack (Andriushchenko et al. 2020): random search over windows, from scores alone."""
+
+import math
+from abc import abstractmethod
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from brinkline.core import randomness
+from brinkline.core.judge import Judge
+from brinkline.core.norms import EUCLIDEAN, LINF, Norm
+from brinkline.core.rows import indices
+from brinkline.search.loop import run
+from brinkline.search.rule import Batch, Jobs, Rule, Seen, State
+
+# The share of the image that a window covers halves after each of these queries.
+_HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
+
+
+@dataclass
+class _Search(State):
+    kept: Tensor
+    kept_loss: Tensor
+
+
+@dataclass
+class _Window:
+    """One rectangle per job. Coordinates count from its corner, shaped to broadcast on images."""
+
+    down: Tensor
+    across: Tensor
+    height: Tensor
+    width: Tensor
+
+    @classmethod
+    def placed(cls, height: Tensor, width: Tensor, draws: Tensor, images: Tensor) -> "_Window":
+        rows, columns = (torch.arange(size, device=images.device) for size in images.shape[2:])
+        top = (draws[:, 0] * (len(rows) - height + 1)).long()
+        left = (draws[:, 1] * (len(columns) - width + 1)).long()
+        down, across = rows - top[:, None], columns - left[:, None]
+        sides = (side.view(-1, 1, 1, 1) for side in (height, width))
+        return cls(down[:, None, :, None], across[:, None, None, :], *sides)
+
+    def mask(self) -> Tensor:
+        within_rows = (self.down >= 0) & (self.down < self.height)
+        return within_rows & ((self.across >= 0) & (self.across < self.width))
+
+
+@dataclass
+class Square(Rule[_Search]):
+    queries: int
+    first_share: float = 0.8
+    # How many of the paper's queries each one stands for, in the schedule of window sizes.
+    pace: float = 1.0
+    uses_gradient = False
+
+    @abstractmethod
+    def _first_point(self, batch: Batch) -> Tensor: ...
+
+    @abstractmethod
+    def _propose(self, kept: Tensor, batch: Batch, draws: Tensor) -> Tensor:
+        """`draws` holds five uniform numbers per job, then one per channel."""
+
+    def start(self, batch: Batch, given: Tensor | None) -> _Search:
+        point = self._first_point(batch) if given is None else given
+        return _Search(point, point.clone(), point.new_full((len(point),), torch.inf))
+
+    def loss(self, state: _Search, batch: Batch, logits: Tensor) -> Tensor:
+        if batch.goal.targeted:
+            return batch.goal.cross_entropy(logits)
+        return super().loss(state, batch, logits)
+
+    def advance(self, state: _Search, batch: Batch, seen: Seen) -> Tensor:
+        better = indices(seen.loss < state.kept_loss)
+        state.kept[better] = state.point[better]
+        state.kept_loss[better] = seen.loss[better].to(state.kept_loss)
+        images = _as_images(state.kept)
+        draws = randomness.uniform(batch.step_key(), [5 + images.shape[1]])
+        state.point = self._propose(images, batch, draws).view_as(state.kept)
+        return batch.step + 1 >= self.queries
+
+    def _sides(self, batch: Batch, images: Tensor, smallest: int) -> tuple[Tensor, Tensor]:
+        rows, columns = images.shape[2:]
+        halvings = torch.bucketize(batch.step * self.pace, images.new_tensor(_HALVINGS))
+        area = self.first_share * rows * columns * 0.5**halvings
+        side = area.sqrt().round().clamp_min(smallest)
+        # A strip too thin for the square, such as a table's row, gets a window of the same area.
+        height = torch.where(side > columns, (area / columns).round(), side).clamp(1, rows)
+        width = torch.where(side > rows, (area / rows).round(), side).clamp(1, columns)
+        return height.long(), width.long()
+
+
+class SquareLinf(Square):
+    def _first_point(self, batch: Batch) -> Tensor:
+        region = batch.region
+        lower, upper = _as_images(region.lower), _as_images(region.upper)
+        stripes = randomness.uniform(batch.key, [lower.shape[1], 1, lower.shape[3]]) < 0.5
+        return torch.where(stripes, lower, upper).view_as(region.origin)
+
+    def _propose(self, kept: Tensor, batch: Batch, draws: Tensor) -> Tensor:
+        lower, upper = _as_images(batch.region.lower), _as_images(batch.region.upper)
+        window = _Window.placed(*self._sides(batch, kept, 1), draws, kept).mask().to(kept.dtype)
+        upwards = (draws[:, 5:, None, None] < 0.5).to(kept.dtype)
+        # With weights of 0 and 1, lerp selects exactly, and is much faster than where.
+        proposal = torch.lerp(kept, torch.lerp(lower, upper, upwards), window)
+        wasted = indices(LINF.size(proposal - kept) == 0)
+        opposite = torch.lerp(upper[wasted], lower[wasted], upwards[wasted])
+        proposal[wasted] = torch.lerp(kept[wasted], opposite, window[wasted])
+        return proposal
+
+
+class SquareL2(Square):
+    def _first_point(self, batch: Batch) -> Tensor:
+        """A grid of five by five bumps with random signs."""
+        images = _as_images(batch.region.origin)
+        channels, rows, columns = images.shape[1:]
+        height, width = (
+            torch.tensor(max(n // 5, 1), device=images.device) for n in (rows, columns)
+        )
+        down = torch.arange(rows, device=images.device)[:, None]
+        across = torch.arange(columns, device=images.device)
+        bumps = _two_bumps(_Window(down % height, across % width, height, width))
+        signs = randomness.signs(batch.key, [channels, rows, columns])
+        return self._on_sphere(bumps * signs[:, :, down // height, across // width], batch)
+
+    def _propose(self, kept: Tensor, batch: Batch, draws: Tensor) -> Tensor:
+        """Move all the change in two windows, and any spare budget, into the first of them."""
+        region = batch.region
+        change = _as_images(region.threat.relative(kept.view_as(region.origin) - region.origin))
+        height, width = self._sides(batch, kept, 3)
+        height, width = (height | 1).clamp_max(kept.shape[2]), (width | 1).clamp_max(kept.shape[3])
+        first = _Window.placed(height, width, draws[:, :2], kept)
+        inside = first.mask()
+        emptied = change * (inside | _Window.placed(height, width, draws[:, 2:4], kept).mask())
+        turned = _Window(first.across, first.down, first.width, first.height)
+        bumps = torch.where(
+            draws[:, 4, None, None, None] < 0.5, _two_bumps(first), _two_bumps(turned)
+        )
+        signs = torch.where(draws[:, 5:, None, None] < 0.5, -1.0, 1.0)
+        direction = _unit(signs * _unit(bumps * inside) + _unit(change * inside))
+        spare = (1 - EUCLIDEAN.size(change).square()).clamp_min(0).view(-1, 1, 1, 1)
+        length = (spare / kept.shape[1] + _channel_size(emptied).square()).sqrt()
+        return self._on_sphere(torch.addcmul(change - emptied, direction, length), batch)
+
+    @staticmethod
+    def _on_sphere(change: Tensor, batch: Batch) -> Tensor:
+        region = batch.region
+        change = EUCLIDEAN.steepest(change).reshape_as(region.origin).to(region.origin)
+        return region.clip(torch.addcmul(region.origin, change, region.eps))
+
+
+def _as_images(rows: Tensor) -> Tensor:
+    """A view with channels, height and width, whatever the rows' shape."""
+    height = rows.shape[-2] if rows.ndim > 2 else 1
+    return rows.view(len(rows), math.prod(rows.shape[1:-2]), height, rows.shape[-1])
+
+
+def _two_bumps(window: _Window) -> Tensor:
+    """The paper's pattern: a peak in the window's upper half and a dip in its lower half."""
+    half = window.height // 2
+    lower = window.down >= half
+    height = torch.where(lower, window.height - half, half)
+    ring = torch.maximum(
+        (window.down - half * lower - height // 2).abs(), (window.across - window.width // 2).abs()
+    )
+    rings = torch.maximum(height, window.width) // 2 + 1
+    # Ring r holds the sum of 1 / k**2 over r < k <= rings.
+    counts = torch.arange(1, int(rings.max()) + 1, device=ring.device)
+    sums = torch.cat([counts.new_zeros(1), counts**-2.0]).cumsum(0)
+    return (sums[rings] - sums[torch.minimum(ring, rings)]) * (1 - 2 * lower.float())
+
+
+def _channel_size(images: Tensor) -> Tensor:
+    size: Tensor = torch.linalg.vector_norm(images, dim=(2, 3), keepdim=True)
+    return size
+
+
+def _unit(images: Tensor) -> Tensor:
+    return images / _channel_size(images).clamp_min(1e-12)
+
+
+SQUARE_RULES: dict[Norm, type[SquareLinf | SquareL2]] = {LINF: SquareLinf, EUCLIDEAN: SquareL2}
+
+
+def square(judge: Judge, *, queries: int = 5000, first_share: float = 0.8) -> None:
+    rule = SQUARE_RULES[judge.problem.threat.norm](queries, first_share)
+    run(rule, judge, Jobs.on(judge.problem, judge.standing()))

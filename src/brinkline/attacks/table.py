@@ -1,0 +1,24 @@
+"""Every attack that users can ask for by name."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from brinkline.attacks.pgd import bim, fgsm, pgd
+from brinkline.attacks.square import square
+
+
+@dataclass(frozen=True)
+class Method:
+    # Takes a judge that has seen the clean rows, then the method's options as keywords.
+    run: Callable[..., None]
+    norms: tuple[str, ...]  # the first is the default
+    needs_radius: bool = True
+    needs_gradient: bool = True
+
+
+METHODS = {
+    "fgsm": Method(fgsm, ("linf", "l2")),
+    "bim": Method(bim, ("linf", "l2")),
+    "pgd": Method(pgd, ("linf", "l2")),
+    "square": Method(square, ("linf", "l2"), needs_gradient=False),
+}

@@ -1,0 +1,1 @@
+"""What every other part shares: the threat model, the goal, the model and the judge."""

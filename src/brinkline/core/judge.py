@@ -1,0 +1,57 @@
+"""The only place where a break is declared."""
+
+import torch
+from torch import Tensor
+
+from brinkline.core.problem import Problem
+from brinkline.core.rows import indices
+
+
+class Judge:
+    """Keeps each row's closest point that is allowed and fools the user's own model."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self.adversarial = problem.x.clone()
+        self.distance = problem.x.new_full((len(problem),), torch.inf)
+
+    @property
+    def success(self) -> Tensor:
+        return self.distance < torch.inf
+
+    def standing(self) -> Tensor:
+        return indices(~self.success)
+
+    def submit_clean(self) -> Tensor:
+        """Judge the rows as they are, and return their scores."""
+        scores = self._scores(self.problem.x)
+        self.distance[self.problem.goal.is_met(scores)] = 0
+        return scores
+
+    def submit(self, rows: Tensor, points: Tensor) -> Tensor:
+        """Judge one point for each entry of `rows`, which may repeat. Says which points fool."""
+        if len(rows) == 0:
+            return torch.zeros_like(rows, dtype=torch.bool)
+        threat, origin = self.problem.threat, self.problem.x[rows]
+        points = threat.admit(origin, torch.where(points.isfinite(), points, origin))
+        fools = self.problem.goal.take(rows).is_met(self._scores(points))
+        wins = indices(fools)
+        fools[wins] = threat.allows(origin[wins], points[wins])
+        distance = threat.norm.size(points - origin).masked_fill_(~fools, torch.inf)
+        self._keep_closest(rows, points, distance)
+        return fools
+
+    def _scores(self, points: Tensor) -> Tensor:
+        scores = self.problem.model.scores(points)
+        self.problem.model.meter.nan_outputs += int(scores.isnan().any(1).sum())
+        return scores
+
+    def _keep_closest(self, rows: Tensor, points: Tensor, distance: Tensor) -> None:
+        closest = self.distance.scatter_reduce(0, rows, distance, "amin")
+        better = indices((distance == closest[rows]) & (distance < self.distance[rows]))
+        # Of tied points take one: writing two to the same row at once could blend them.
+        chosen = torch.full_like(self.distance, -1, dtype=torch.long)
+        chosen.scatter_reduce_(0, rows[better], better, "amax")
+        changed = indices(chosen >= 0)
+        self.adversarial[changed] = points[chosen[changed]]
+        self.distance = closest

@@ -1,0 +1,77 @@
+"""A classifier as the rest of the code sees it: scores, gradients and a count of passes."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+Forward = Callable[[Tensor], Tensor]
+T = TypeVar("T")
+
+_OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|not enough memory", re.IGNORECASE)
+
+
+@dataclass
+class Meter:
+    """Shared by every view of one model. A pass is one row forward or backward."""
+
+    batch_size: int
+    forward: int = 0
+    backward: int = 0
+    nan_outputs: int = 0
+
+
+@dataclass
+class Model:
+    forward: Forward  # rows to scores, shaped (rows, classes)
+    meter: Meter
+    differentiable: bool = True
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """One batch, with history if `x` has any."""
+        self.meter.forward += len(x)
+        return self.forward(x)
+
+    @torch.no_grad()
+    def scores(self, x: Tensor) -> Tensor:
+        """Any number of rows, without history."""
+        return self.within_memory(
+            lambda: torch.cat([self(part) for part in x.split(self.meter.batch_size)])
+        )
+
+    def gradient(self, x: Tensor, loss_of: Forward) -> tuple[Tensor, Tensor, Tensor]:
+        """Scores, per-row loss and its gradient for one batch. Missing gradients are zero."""
+        with torch.enable_grad():
+            x = x.detach().requires_grad_(self.differentiable)
+            scores = self(x)
+            loss = loss_of(scores)
+            return scores.detach(), loss.detach(), self.backward(loss, x)
+
+    def backward(self, loss: Tensor, x: Tensor, keep_graph: bool = False) -> Tensor:
+        """The finite gradient of each row's loss with respect to that row."""
+        if not (loss.requires_grad and x.requires_grad):
+            return torch.zeros_like(x)
+        self.meter.backward += len(x)
+        with torch.enable_grad():
+            total = loss.sum()
+        (gradient,) = torch.autograd.grad(total, x, retain_graph=keep_graph, materialize_grads=True)
+        return gradient.contiguous().nan_to_num_(0, 1e30, -1e30)
+
+    def within_memory(self, action: Callable[[], T]) -> T:
+        """Repeat `action` with half the batch size for as long as it runs out of memory."""
+        while True:
+            try:
+                return action()
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error) or self.meter.batch_size == 1:
+                    raise
+                self.meter.batch_size //= 2
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return _OUT_OF_MEMORY.search(str(error)) is not None

@@ -1,0 +1,45 @@
+"""Records whose tensors share a first dimension, so that rows can be picked and replaced."""
+
+import copy
+from dataclasses import dataclass
+from typing import Self
+
+from torch import Tensor
+
+
+@dataclass
+class Rows:
+    """Tensor and `Rows` fields hold one entry per row; all other fields are shared."""
+
+    def take(self, index: Tensor) -> Self:
+        taken = copy.copy(self)
+        for name, value in vars(self).items():
+            if isinstance(value, Tensor):
+                setattr(taken, name, value.index_select(0, index))
+            elif isinstance(value, Rows):
+                setattr(taken, name, value.take(index))
+        return taken
+
+    def put(self, index: Tensor, other: Self, written: set[int] | None = None) -> None:
+        """Overwrite the rows at `index` with those of `other`, in place."""
+        written = set() if written is None else written
+        own = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+        for name, value in own.items():
+            # Fields often start as one tensor, or as an expanded one.
+            if value.data_ptr() in written or not value.is_contiguous():
+                value = value.clone()
+                setattr(self, name, value)
+            written.add(value.data_ptr())
+            value.index_copy_(0, index, getattr(other, name))
+        for name, value in vars(self).items():
+            if isinstance(value, Rows):
+                value.put(index, getattr(other, name), written)
+
+
+def per_row(values: Tensor, like: Tensor) -> Tensor:
+    """One value per row, shaped to broadcast against `like`."""
+    return values.view(-1, *[1] * (like.ndim - 1))
+
+
+def indices(mask: Tensor) -> Tensor:
+    return mask.nonzero().squeeze(1)

@@ -1,0 +1,106 @@
+"""The threat model: which changes to a row are allowed."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from brinkline.core.norms import LINF, Norm, clip
+from brinkline.core.rows import Rows
+
+
+@dataclass(frozen=True)
+class Threat:
+    """Points between `lower` and `upper` whose change, divided by `eps`, has a norm of at most 1.
+
+    The tensors broadcast against one row. `eps` is float64, and None when any distance will do.
+    """
+
+    norm: Norm
+    eps: Tensor | None
+    lower: Tensor
+    upper: Tensor
+
+    def to(self, device: torch.device) -> "Threat":
+        eps = None if self.eps is None else self.eps.to(device)
+        return replace(self, eps=eps, lower=self.lower.to(device), upper=self.upper.to(device))
+
+    def around(self, origin: Tensor) -> "Region":
+        lower, upper = self.lower.expand_as(origin), self.upper.expand_as(origin)
+        if self.eps is not None and self.norm is LINF:
+            eps = self.eps.to(origin.dtype)
+            lower, upper = torch.maximum(lower, origin - eps), torch.minimum(upper, origin + eps)
+        return Region(self, origin, lower.contiguous(), upper.contiguous())
+
+    def relative(self, change: Tensor) -> Tensor:
+        """A change in units of the radius. Features with a radius of zero give zero."""
+        assert self.eps is not None
+        return change * torch.where(self.eps > 0, 1 / self.eps, 0).to(change.dtype)
+
+    def admit(self, origin: Tensor, point: Tensor) -> Tensor:
+        """`point`, moved if need be so that it is allowed in exact arithmetic too."""
+        point = clip(point, self.lower, self.upper)
+        if self.eps is None:
+            return point
+        exact_origin = origin.double()
+        if self.norm is LINF:
+            change = clip(point - exact_origin, -self.eps, self.eps)
+        else:
+            # The spare millionth lets a check that sums in float32 agree.
+            change = self.around(exact_origin).project(point.double(), 1 - 1e-6) - exact_origin
+        rounded = (exact_origin + change).to(origin.dtype)
+        rounded_outwards = (rounded - exact_origin).abs_() > change.abs_()
+        # Few values are affected, and nextafter is slow.
+        where = rounded_outwards.nonzero(as_tuple=True)
+        rounded[where] = torch.nextafter(rounded[where], origin[where])
+        return clip(rounded, self.lower, self.upper)
+
+    def allows(self, origin: Tensor, point: Tensor) -> Tensor:
+        """Per row: finite, in the box and in the ball."""
+        allowed = (clip(point, self.lower, self.upper) == point) & point.isfinite()
+        if self.eps is None:
+            return allowed.flatten(1).all(1)
+        change = point.double() - origin
+        allowed &= (self.eps > 0) | (change == 0)
+        return allowed.flatten(1).all(1) & (self.norm.size(self.relative(change)) <= 1 + 1e-12)
+
+
+@dataclass
+class Region(Rows):
+    """The allowed points around each row of a batch. For Linf, the ball is part of the box."""
+
+    threat: Threat
+    origin: Tensor
+    lower: Tensor
+    upper: Tensor
+
+    @property
+    def eps(self) -> Tensor:
+        assert self.threat.eps is not None
+        return self.threat.eps.to(self.origin.dtype)
+
+    def clip(self, point: Tensor) -> Tensor:
+        return clip(point, self.lower, self.upper)
+
+    def distance(self, point: Tensor) -> Tensor:
+        return self.threat.norm.size(point - self.origin)
+
+    def project(self, point: Tensor, share: float = 1.0) -> Tensor:
+        """The nearest allowed point. `share` shrinks a ball other than Linf's."""
+        threat, origin = self.threat, self.origin
+        if threat.eps is None or threat.norm is LINF:
+            return self.clip(point)
+        change, low, high = (threat.relative(p - origin) for p in (point, self.lower, self.upper))
+        radius = origin.new_full((len(origin),), share)
+        change = threat.norm.project(change, radius, low.nan_to_num_(), high.nan_to_num_())
+        return torch.addcmul(origin, change, self.eps)
+
+    def steepest(self, gradient: Tensor) -> Tensor:
+        """The change as long as the radius that gains most along the gradient, box aside."""
+        if self.eps.numel() > 1:
+            gradient = gradient * self.eps
+        return self.threat.norm.steepest(gradient).mul_(self.eps)
+
+    def random_point(self, key: Tensor) -> Tensor:
+        change = self.threat.norm.inside(key, self.origin)
+        return self.clip(torch.addcmul(self.origin, change, self.eps))

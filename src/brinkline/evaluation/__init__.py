@@ -1,0 +1,1 @@
+"""Spending the budget, and storing what it found."""

@@ -1,0 +1,133 @@
+"""What the entry points return."""
+
+import math
+from dataclasses import asdict, dataclass
+from os import PathLike
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from brinkline.core.errors import InputError
+from brinkline.core.findings import Finding
+from brinkline.evaluation import storage
+from brinkline.evaluation.record import Cost
+
+_Z_95 = 1.959964
+
+
+@dataclass(repr=False, eq=False)
+class Stored:
+    """Tensors have one entry per row of the data, and are on the CPU."""
+
+    adversarial: Tensor  # shaped like x; the clean row where nothing was found
+    distance: Tensor  # inf where nothing was found, 0 where no change was needed
+    labels: Tensor
+    findings: list[Finding]
+    cost: Cost
+    details: dict[str, Any]  # threat model, settings, versions and fingerprints
+    kind: ClassVar[str]
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __repr__(self) -> str:
+        figures = ", ".join(f"{name}={value}" for name, value in self.figures().items())
+        return f"{type(self).__name__}(rows={len(self)}, {figures})"
+
+    @property
+    def trustworthy(self) -> bool:
+        return not any(finding.casts_doubt for finding in self.findings)
+
+    def figures(self) -> dict[str, Any]:
+        """The headline figures, for the top level of result.json."""
+        raise NotImplementedError
+
+    def save(self, folder: str | PathLike[str]) -> None:
+        summary = {
+            "kind": self.kind,
+            "rows": len(self),
+            **self.figures(),
+            "trustworthy": self.trustworthy,
+            "findings": [asdict(finding) for finding in self.findings],
+            "cost": asdict(self.cost),
+            **self.details,
+        }
+        arrays = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+        storage.write(folder, summary, arrays)
+
+
+@dataclass(repr=False, eq=False)
+class Result(Stored):
+    """An evaluation."""
+
+    correct: Tensor  # the model's answer on the clean row is right
+    broken: Tensor  # wrong when clean, or a checked example exists
+    certified: Tensor
+    kind = "evaluation"
+
+    @property
+    def clean_accuracy(self) -> float:
+        return _share(self.correct)
+
+    @property
+    def robust_accuracy(self) -> float:
+        """What the attacks left standing: an upper bound on the truth."""
+        return _share(~self.broken)
+
+    @property
+    def robust_interval(self) -> tuple[float, float]:
+        """Wilson's 95% interval, for the rows as a sample of all such data."""
+        share, weight = self.robust_accuracy, _Z_95**2 / len(self)
+        centre = (share + weight / 2) / (1 + weight)
+        half = math.sqrt(weight * (share * (1 - share) + weight / 4)) / (1 + weight)
+        return max(0.0, min(share, centre - half)), min(1.0, max(share, centre + half))
+
+    @property
+    def certified_accuracy(self) -> float | None:
+        """None: no proof method is tried."""
+        return None
+
+    def figures(self) -> dict[str, Any]:
+        names = ("clean_accuracy", "robust_accuracy", "robust_interval", "certified_accuracy")
+        return {name: getattr(self, name) for name in names}
+
+
+@dataclass(repr=False, eq=False)
+class Found(Stored):
+    """What one attack found."""
+
+    kind = "attack"
+
+    @property
+    def success(self) -> Tensor:
+        return self.distance < torch.inf
+
+    @property
+    def success_rate(self) -> float:
+        return _share(self.success)
+
+    def figures(self) -> dict[str, Any]:
+        return {"success_rate": self.success_rate}
+
+
+_KINDS: dict[str, type[Result | Found]] = {Result.kind: Result, Found.kind: Found}
+_DETAILS = ("threat", "mean", "std", "seed", "settings", "device", "versions", "fingerprints")
+
+
+def load(folder: str | PathLike[str]) -> Result | Found:
+    """Read back what `save` wrote."""
+    summary, arrays = storage.read(folder)
+    try:
+        return _KINDS[summary["kind"]](
+            findings=[Finding(**finding) for finding in summary["findings"]],
+            cost=Cost(**summary["cost"]),
+            details={name: summary[name] for name in _DETAILS},
+            **arrays,
+        )
+    except (KeyError, TypeError) as error:
+        raise InputError(f"the result in {folder} is damaged: {error!r}") from error
+
+
+def _share(mask: Tensor) -> float:
+    return int(mask.sum()) / len(mask)

@@ -1,0 +1,1 @@
+"""Users' models and data, checked and turned into core types."""

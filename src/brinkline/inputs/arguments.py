@@ -1,0 +1,64 @@
+"""The smaller arguments of a call."""
+
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from brinkline.core.errors import InputError
+from brinkline.core.goal import Goal
+from brinkline.inputs.data import as_tensor, check_classes, read_classes
+from brinkline.inputs.layout import Layout
+from brinkline.inputs.outputs import Reader
+from brinkline.inputs.threat import per_feature
+
+
+def read_count(value: Any, name: str, least: int = 1) -> int:
+    if not isinstance(value, Integral) or int(value) < least:
+        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}")
+    return int(value)
+
+
+def read_device(name: str | torch.device | None) -> torch.device | None:
+    if name is None:
+        return None
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).splitlines()[0]
+        raise InputError(f"the device {name!r} cannot be used: {reason}") from error
+
+
+def read_normalisation(
+    layout: Layout, x: Tensor, mean: Any, std: Any, device: torch.device
+) -> tuple[Tensor | None, Tensor | None]:
+    shift, scale = (
+        None if value is None else per_feature(value, layout, x, name).to(device, x.dtype)
+        for name, value in (("mean", mean), ("std", std))
+    )
+    if scale is not None and (scale <= 0).any():
+        raise InputError("std must be above zero")
+    return shift, scale
+
+
+def read_goal(y: Tensor, targets: Any, reject: Any, reader: Reader, limit: int | None) -> Goal:
+    check_classes(y, reader.classes, "label")
+    if reject is not None:
+        if not isinstance(reject, Integral) or not -reader.classes <= int(reject) < reader.classes:
+            raise InputError(f"reject must be one of the model's {reader.classes} outputs")
+        reject = int(reject) % reader.classes
+        if (y == reject).any():
+            raise InputError(
+                f"class {reject} means a rejection, so no row can have it as its label"
+            )
+    if targets is None:
+        return Goal.avoid(y, reader.columns, reject)
+    given = as_tensor(targets, "targets")
+    target = read_classes(
+        given.reshape(1).expand(len(y)) if given.numel() == 1 else given, "target"
+    )
+    if len(target[:limit]) != len(y):
+        raise InputError(f"there are {len(target)} targets for {len(y)} rows: the lengths differ")
+    check_classes(target, reader.classes, "target")
+    return Goal.reach(y, target[:limit], reader.columns)

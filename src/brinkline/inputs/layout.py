@@ -1,0 +1,42 @@
+"""Images whose channels are not where the model expects them."""
+
+from contextlib import suppress
+from enum import Enum
+
+from torch import Tensor
+
+from brinkline.core.errors import InputError
+from brinkline.core.findings import Finding
+from brinkline.core.model import Model
+
+
+class Layout(Enum):
+    AS_GIVEN = "as given"
+    CHANNELS_LAST = "(height, width, channels), with the channels moved first for the model"
+    NO_CHANNEL = "(height, width), with one channel added for the model"
+
+    def apply(self, x: Tensor) -> Tensor:
+        if self is Layout.CHANNELS_LAST:
+            x = x.movedim(-1, 1)
+        return (x.unsqueeze(1) if self is Layout.NO_CHANNEL else x).contiguous()
+
+    def restore(self, x: Tensor) -> Tensor:
+        if self is Layout.CHANNELS_LAST:
+            return x.movedim(1, -1).contiguous()
+        return x.squeeze(1) if self is Layout.NO_CHANNEL else x
+
+
+def find_layout(model: Model, row: Tensor, findings: list[Finding]) -> Layout:
+    """The data is rearranged only if the model cannot take it as it is."""
+    try:
+        model.scores(row)
+    except InputError:
+        channels_last = row.ndim == 4 and row.shape[-1] <= 4
+        if channels_last or row.ndim == 3:
+            layout = Layout.CHANNELS_LAST if channels_last else Layout.NO_CHANNEL
+            with suppress(InputError):
+                model.scores(layout.apply(row))
+                findings.append(Finding("input", f"The images were read as {layout.value}."))
+                return layout
+        raise
+    return Layout.AS_GIVEN

@@ -1,0 +1,47 @@
+"""Questions put to a model on a few rows, before any budget is spent."""
+
+import torch
+from torch import Tensor
+
+from brinkline.core import randomness
+from brinkline.core.errors import InputError
+from brinkline.core.model import Model
+from brinkline.core.threat import Threat
+
+_SAMPLE_ROWS = 4
+
+
+def sample_of(x: Tensor) -> Tensor:
+    """A few rows from all over the data, which may be sorted by class."""
+    return x[:: max(1, len(x) // _SAMPLE_ROWS)][:_SAMPLE_ROWS]
+
+
+def far_points(sample: Tensor, threat: Threat) -> Tensor:
+    """Two opposite corners of the box, where the range of a model's outputs shows."""
+    reach = 10 * sample.abs().max() + 1
+    signs = randomness.signs(randomness.row_keys(0, 1), sample.shape[1:]).to(sample)
+    return torch.clamp(torch.cat([signs, -signs]) * reach, threat.lower, threat.upper)
+
+
+def is_random(model: Model, sample: Tensor) -> bool:
+    first = model.scores(sample)
+    return any(_differ(first, model.scores(sample)) for _ in range(2))
+
+
+def check_rows_are_independent(model: Model, sample: Tensor, far: Tensor) -> None:
+    if model.meter.batch_size == 1:
+        return
+    beside_itself, beside_other = (
+        model.scores(torch.cat([sample[:1], other[:1]]))[:1] for other in (sample, far)
+    )
+    if _differ(beside_itself, beside_other):
+        raise InputError(
+            "rows interact: the model's output for one row depends on the other rows in its "
+            "batch. Likely causes are a batch norm in train mode or a statistic taken over the "
+            "batch. Fix the model, or pass batch_size=1 (--batch-size 1) to classify rows alone"
+        )
+
+
+def _differ(first: Tensor, second: Tensor) -> bool:
+    first, second = first.nan_to_num(0, 0, 0), second.nan_to_num(0, 0, 0)
+    return bool((first - second).abs().max() > 1e-5 * first.abs().max())

@@ -1,0 +1,1 @@
+"""The one batched loop, and what makes its passes cheap."""
