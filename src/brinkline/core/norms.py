@@ -1,5 +1,6 @@
 """The geometry of each norm, on batches of changes."""
 
+import math
 from abc import ABC, abstractmethod
 
 import torch
@@ -11,6 +12,8 @@ from brinkline.core.rows import per_row
 
 class Norm(ABC):
     name: str
+    # True for L0, which counts changes and so does not grow with them.
+    counts = False
 
     @abstractmethod
     def size(self, change: Tensor) -> Tensor:
@@ -85,6 +88,103 @@ class L2(Norm):
         return direction * per_row(length, like)
 
 
+class L1(Norm):
+    name = "l1"
+    _MOST_STEPS = 60
+
+    def size(self, change: Tensor) -> Tensor:
+        return change.flatten(1).abs().sum(1)
+
+    def steepest(self, gradient: Tensor) -> Tensor:
+        flat = gradient.flatten(1)
+        largest = flat.abs().argmax(1, keepdim=True)
+        change = torch.zeros_like(flat).scatter_(1, largest, flat.gather(1, largest).sign())
+        return change.view_as(gradient)
+
+    def project(self, change: Tensor, radius: Tensor, low: Tensor, high: Tensor) -> Tensor:
+        """The answer takes the same cut off every value's size, and then clips.
+
+        The size left is piecewise linear in the cut, so a bracketed Newton search lands on it in
+        a few steps, where sorting would cost more than a pass through a small model.
+        """
+        wanted, room = change.flatten(1).abs(), clip(change, low, high).flatten(1).abs_()
+        tolerance = 64 * torch.finfo(change.dtype).eps * radius
+        cut, too_small, enough = torch.zeros_like(radius), torch.zeros_like(radius), wanted.amax(1)
+        for _ in range(self._MOST_STEPS):
+            left = (wanted - cut[:, None]).clamp_min_(0)
+            kept = torch.minimum(left, room)
+            excess = kept.sum(1) - radius
+            too_small = torch.where(excess > 0, cut, too_small)
+            enough = torch.where(excess > 0, enough, cut)
+            middle = (too_small + enough) / 2
+            unsettled = (excess.abs() > tolerance) & (too_small < middle) & (middle < enough)
+            if not unsettled.any():
+                break
+            shrinking = (kept.sign() - left.sub_(kept).sign_()).clamp_min_(0).sum(1)
+            newton = cut + excess / shrinking
+            guess = torch.where((too_small < newton) & (newton < enough), newton, middle)
+            cut = torch.where(unsettled, guess, cut)
+        kept *= torch.where(excess > 0, radius / (radius + excess), 1)[:, None]
+        return kept.view_as(change).copysign_(change)
+
+    def inside(self, key: Tensor, like: Tensor) -> Tensor:
+        # Exponential draws over their sum, with one spare, are uniform in the simplex.
+        draws = randomness.uniform(key, [like[0].numel() + 1]).to(like).neg_().log1p_()
+        sizes = (draws[:, 1:] / draws.sum(1, keepdim=True)).reshape_as(like)
+        return sizes * randomness.signs(randomness.derive(key, 1), like.shape[1:])
+
+
+class L0(Norm):
+    """Counts the values that differ. Radii are counts too."""
+
+    name = "l0"
+    counts = True
+
+    def groups(self, values: Tensor) -> Tensor:
+        """Shaped (rows, members, groups): the members of a group count as one change."""
+        return values.reshape(len(values), 1, math.prod(values.shape[1:]))
+
+    def totals(self, values: Tensor) -> Tensor:
+        """The sum over each group, shaped (rows, groups)."""
+        grouped = self.groups(values)
+        return grouped[:, 0] if grouped.shape[1] == 1 else grouped.sum(1)
+
+    def size(self, change: Tensor) -> Tensor:
+        return self.totals(change.abs()).sign_().sum(1)
+
+    def steepest(self, gradient: Tensor) -> Tensor:
+        """A count has no length, so the one group that changes moves by 1."""
+        return self.keep_best(gradient.sign(), gradient.abs(), gradient.new_ones(len(gradient)))
+
+    def project(self, change: Tensor, radius: Tensor, low: Tensor, high: Tensor) -> Tensor:
+        clipped = clip(change, low, high)
+        # Keeping a value lowers the squared distance to `change` by this much.
+        return self.keep_best(clipped, clipped * (2 * change - clipped), radius)
+
+    def inside(self, key: Tensor, like: Tensor) -> Tensor:
+        return self.steepest(LINF.inside(key, like))
+
+    def keep_best(self, change: Tensor, worth: Tensor, count: Tensor) -> Tensor:
+        """`change` in the `count` groups of each row that are worth most, and zero elsewhere."""
+        totals = self.totals(worth)
+        most = int(count.max().clamp(0, totals.shape[1])) if len(count) else 0
+        places = torch.arange(1, most + 1, device=count.device)
+        chosen = (places <= count[:, None]).to(change.dtype)
+        kept = torch.zeros_like(totals).scatter_(1, totals.topk(most).indices, chosen)
+        return (self.groups(change) * kept[:, None]).view_as(change)
+
+
+class L0Pixels(L0):
+    """Counts the pixels that differ in any channel. Rows with no channels count as in `L0`."""
+
+    name = "l0-pixels"
+
+    def groups(self, values: Tensor) -> Tensor:
+        if values.ndim < 4:
+            return super().groups(values)
+        return values.flatten(2)
+
+
 def clip(values: Tensor, low: Tensor, high: Tensor) -> Tensor:
     """`torch.clamp` with tensor limits, by two calls that are faster on a CPU."""
     raised = torch.maximum(values, low)
@@ -93,4 +193,9 @@ def clip(values: Tensor, low: Tensor, high: Tensor) -> Tensor:
 
 LINF = Linf()
 EUCLIDEAN = L2()
-NORMS: dict[str, Norm] = {"linf": LINF, "l2": EUCLIDEAN}
+MANHATTAN = L1()
+VALUE_COUNT = L0()
+PIXEL_COUNT = L0Pixels()
+NORMS: dict[str, Norm] = {
+    norm.name: norm for norm in (LINF, EUCLIDEAN, MANHATTAN, VALUE_COUNT, PIXEL_COUNT)
+}

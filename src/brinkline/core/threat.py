@@ -14,6 +14,7 @@ class Threat:
     """Points between `lower` and `upper` whose change, divided by `eps`, has a norm of at most 1.
 
     The tensors broadcast against one row. `eps` is float64, and None when any distance will do.
+    For a norm that counts, `eps` is one number: the most changes allowed.
     """
 
     norm: Norm
@@ -42,6 +43,8 @@ class Threat:
         point = clip(point, self.lower, self.upper)
         if self.eps is None:
             return point
+        if self.norm.counts:
+            return self.around(origin).project(point)
         exact_origin = origin.double()
         if self.norm is LINF:
             change = clip(point - exact_origin, -self.eps, self.eps)
@@ -61,6 +64,8 @@ class Threat:
         if self.eps is None:
             return allowed.flatten(1).all(1)
         change = point.double() - origin
+        if self.norm.counts:
+            return allowed.flatten(1).all(1) & (self.norm.size(change) <= self.eps)
         allowed &= (self.eps > 0) | (change == 0)
         return allowed.flatten(1).all(1) & (self.norm.size(self.relative(change)) <= 1 + 1e-12)
 
@@ -90,6 +95,10 @@ class Region(Rows):
         threat, origin = self.threat, self.origin
         if threat.eps is None or threat.norm is LINF:
             return self.clip(point)
+        if threat.norm.counts:
+            change, low, high = (p - origin for p in (point, self.lower, self.upper))
+            kept = threat.norm.project(change, self.eps.expand(len(origin)), low, high)
+            return torch.where(kept == 0, origin, self.clip(point))
         change, low, high = (threat.relative(p - origin) for p in (point, self.lower, self.upper))
         radius = origin.new_full((len(origin),), share)
         change = threat.norm.project(change, radius, low.nan_to_num_(), high.nan_to_num_())

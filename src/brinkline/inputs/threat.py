@@ -85,6 +85,11 @@ def _check_radius(threat: Threat) -> None:
         return
     if (eps < 0).any() or eps.float().isinf().any():
         raise InputError("eps must be finite and not negative")
+    if threat.norm.counts and (eps.numel() > 1 or eps != eps.round()):
+        raise InputError(
+            f"in {threat.norm.name}, eps is one whole number: how many changes are allowed. "
+            "To freeze a feature, give it equal bounds"
+        )
     if threat.norm is LINF and eps.numel() == 1 and eps > width.max():
         raise InputError(
             f"eps {eps:g} is wider than the bounds, which span {width.max():g}. eps is in the "
