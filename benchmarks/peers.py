@@ -1,0 +1,71 @@
+"""Other libraries' attacks, and one way to score what they and brinkline return.
+
+Install adversarial-library with `pip install --no-deps adv-lib`: it asks for visdom, which it only
+uses to draw plots.
+"""
+
+import importlib
+import sys
+import types
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from brinkline.core.norms import NORMS
+from brinkline.inputs.loading import load_model
+
+
+def adversarial_library() -> types.ModuleType:
+    """`adv_lib.attacks`, with an empty stand-in for the visdom that it imports at start."""
+    sys.modules.setdefault("visdom", types.ModuleType("visdom"))
+    return importlib.import_module("adv_lib.attacks")
+
+
+def for_foolbox(model: nn.Module):
+    import foolbox
+
+    return foolbox.PyTorchModel(model, bounds=(0, 1), device="cpu")
+
+
+def for_art(model: nn.Module, x: Tensor):
+    from art.estimators.classification import PyTorchClassifier
+
+    return PyTorchClassifier(
+        model,
+        nn.CrossEntropyLoss(),
+        input_shape=tuple(x.shape[1:]),
+        nb_classes=model(x[:1]).shape[1],
+        clip_values=(0.0, 1.0),
+        device_type="cpu",
+    )
+
+
+def correct_rows(
+    model_name: str, data_path: str, rows: int, skip: int = 0
+) -> tuple[nn.Module, Tensor, Tensor]:
+    """The model, and the first `rows` images after `skip` that it gets right, with labels."""
+    model = load_model(model_name).eval()
+    window = slice(skip, skip + 4 * rows + 20)
+    with np.load(data_path) as arrays:
+        x, y = torch.from_numpy(arrays["x"][window]), torch.from_numpy(arrays["y"][window])
+    x = x / 255 if x.dtype == torch.uint8 else x
+    with torch.no_grad():
+        right = model(x).argmax(1) == y
+    return model, x[right][:rows], y[right][:rows]
+
+
+@torch.no_grad()
+def distances(
+    model: nn.Module, x: Tensor, y: Tensor, examples, norm: str, targets: Tensor | None = None
+) -> Tensor:
+    """Per row, the size of the change, or inf if the example does not fool the model."""
+    examples = torch.as_tensor(examples).detach().clamp(0, 1)
+    answers = model(examples).argmax(1)
+    fooled = answers != y if targets is None else answers == targets
+    return NORMS[norm].size(examples - x).masked_fill(~fooled, torch.inf)
+
+
+def median(values: Tensor) -> float:
+    """The mean of the two middle values, where `torch.median` takes the lower."""
+    return float(np.median(values.numpy()))
