@@ -3,7 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from brinkline.attacks.deepfool import deepfool
+from brinkline.attacks.jsma import jsma
+from brinkline.attacks.lbfgs import lbfgs
 from brinkline.attacks.pgd import bim, fgsm, pgd
+from brinkline.attacks.smallest_radius import bim_min, fgsm_min
 from brinkline.attacks.square import square
 
 
@@ -21,4 +25,9 @@ METHODS = {
     "bim": Method(bim, ("linf", "l2")),
     "pgd": Method(pgd, ("linf", "l2")),
     "square": Method(square, ("linf", "l2"), needs_gradient=False),
+    "fgsm-min": Method(fgsm_min, ("linf", "l2"), needs_radius=False),
+    "bim-min": Method(bim_min, ("linf", "l2"), needs_radius=False),
+    "lbfgs": Method(lbfgs, ("l2",), needs_radius=False),
+    "deepfool": Method(deepfool, ("l2", "linf"), needs_radius=False),
+    "jsma": Method(jsma, ("l0",), needs_radius=False),
 }

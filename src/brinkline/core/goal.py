@@ -52,6 +52,18 @@ class Goal(Rows):
             rival = torch.where(aim == ANY_CLASS, rival, aim)
         return defended - logits.gather(1, rival[:, None]).squeeze(1)
 
+    def gaps(self, logits: Tensor) -> Tensor:
+        """The margin to every class at once, shaped like `logits`."""
+        return logits.masked_fill(self.wanted, -torch.inf).amax(1, keepdim=True) - logits
+
+    def log_odds(self, logits: Tensor) -> Tensor:
+        """Against the goal. Its gradient points where the cross-entropy's does, but never fades."""
+        defended = logits.masked_fill(self.wanted, -torch.inf).logsumexp(1)
+        return defended - logits.masked_fill(~self.wanted, -torch.inf).logsumexp(1)
+
+    def is_clearly_met(self, logits: Tensor) -> Tensor:
+        return self.margin(logits) < -rounding_noise(logits)
+
     def cross_entropy(self, logits: Tensor) -> Tensor:
         """The papers' loss, signed so that the attacker lowers it."""
         if self.targeted:

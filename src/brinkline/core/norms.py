@@ -23,6 +23,10 @@ class Norm(ABC):
     def steepest(self, gradient: Tensor) -> Tensor:
         """The change of size 1 that gains most along the gradient; zero where that is zero."""
 
+    def slope(self, gradient: Tensor) -> Tensor:
+        """The dual norm: what a change of size 1 can gain along the gradient, box aside."""
+        return dot(gradient, self.steepest(gradient))
+
     @abstractmethod
     def project(self, change: Tensor, radius: Tensor, low: Tensor, high: Tensor) -> Tensor:
         """The nearest change within `radius` (one per row) and between `low` and `high`."""
@@ -183,6 +187,11 @@ class L0Pixels(L0):
         if values.ndim < 4:
             return super().groups(values)
         return values.flatten(2)
+
+
+def dot(first: Tensor, second: Tensor) -> Tensor:
+    """The inner product of each row of `first` with the same row of `second`."""
+    return (first * second).flatten(1).sum(1)
 
 
 def clip(values: Tensor, low: Tensor, high: Tensor) -> Tensor:

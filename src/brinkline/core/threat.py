@@ -87,6 +87,17 @@ class Region(Rows):
     def clip(self, point: Tensor) -> Tensor:
         return clip(point, self.lower, self.upper)
 
+    def unblocked(self, gradient: Tensor, point: Tensor) -> Tensor:
+        """The gradient, with zeros where the box stops `point` from moving against it."""
+        # Signs as masks: comparisons and `where` are several times slower on a CPU.
+        can_fall, can_rise = (point - self.lower).sign_(), (self.upper - point).sign_()
+        return can_fall.mul_(gradient.clamp_min(0)).addcmul_(can_rise, gradient.clamp_max(0))
+
+    def reach(self) -> Tensor:
+        """Per row, the distance to the farthest corner of the box."""
+        farthest = torch.maximum(self.upper - self.origin, self.origin - self.lower)
+        return self.threat.norm.size(farthest)
+
     def distance(self, point: Tensor) -> Tensor:
         return self.threat.norm.size(point - self.origin)
 

@@ -1,0 +1,106 @@
+"""DeepFool (Moosavi-Dezfooli et al. 2016): step to the nearest linearised boundary, and repeat.
+
+Two changes save most of its passes. Values that the box holds still are left out of each step's
+length. And after the first step, a class that seems far away is not linearised again.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from brinkline.core.goal import Goal, rounding_noise
+from brinkline.core.judge import Judge
+from brinkline.core.model import Model
+from brinkline.core.rows import Rows, indices, per_row
+from brinkline.core.threat import Region
+from brinkline.search.batches import Linearised, for_each_batch, leading_classes
+
+# A class is linearised again if, by its last slope, it is within this factor of the nearest.
+_CONTENDER = 1.25
+# Each step adds this share of the distance so far, or a curved boundary is never quite reached.
+_NUDGE = 2e-3
+
+
+@dataclass
+class _Walk(Rows):
+    row: Tensor
+    goal: Goal
+    region: Region
+    point: Tensor
+    logits: Tensor  # at the point
+    aims: Tensor  # (rows, candidates)
+    slopes: Tensor  # of the margin to each aim, when last measured
+
+    def distances(self) -> Tensor:
+        """To each aim's boundary, if the model were linear."""
+        gaps = self.goal.gaps(self.logits).gather(1, self.aims)
+        return ((gaps + 2 * rounding_noise(self.logits)[:, None]) / self.slopes).nan_to_num(
+            torch.inf, torch.inf
+        )
+
+
+def deepfool(
+    judge: Judge, *, steps: int = 50, candidates: int = 9, overshoot: float = 0.02
+) -> None:
+    problem, model = judge.problem, judge.problem.surrogate
+
+    def attack(rows: Tensor) -> None:
+        origin, goal = problem.x[rows], problem.goal.take(rows)
+        region, clean = problem.threat.around(origin), Linearised(model, origin)
+        aims = leading_classes(goal, clean.logits, candidates)
+        walk = _Walk(rows, goal, region, origin, clean.logits, aims, origin.new_zeros(aims.shape))
+        nearest = _Nearest(walk)
+        for column, gradient in enumerate(clean.margin_gradients(goal, aims)):
+            nearest.consider(torch.arange(len(rows), device=rows.device), column, gradient)
+        for _ in range(steps):
+            move = nearest.move()
+            walk.point = walk.region.clip(walk.point.add(move, alpha=1 + overshoot))
+            walk.logits = model(walk.point)
+            fooled = walk.goal.is_clearly_met(walk.logits)
+            judge.submit(walk.row[fooled], walk.point[fooled])
+            walk = walk.take(indices(~fooled & move.flatten(1).any(1)))
+            if len(walk.row) == 0:
+                return
+            nearest = _among_contenders(walk, model)
+
+    for_each_batch(judge, attack)
+
+
+class _Nearest:
+    """Per row, the nearest of the boundaries that have been linearised at its point."""
+
+    def __init__(self, walk: _Walk) -> None:
+        self.walk, self.norm = walk, walk.region.threat.norm
+        self.distance = walk.point.new_full((len(walk.row),), torch.inf)
+        self.gradient = torch.zeros_like(walk.point)
+
+    def consider(self, places: Tensor, column: Tensor | int, gradient: Tensor) -> None:
+        walk = self.walk
+        whole = len(places) == len(walk.row)
+        region = walk.region if whole else walk.region.take(places)
+        gradient = region.unblocked(gradient, walk.point if whole else walk.point[places])
+        walk.slopes[places, column] = self.norm.slope(gradient)
+        distance = walk.distances()[places, column].to(self.distance)
+        nearer = indices(distance < self.distance[places])
+        self.distance[places[nearer]] = distance[nearer]
+        self.gradient[places[nearer]] = gradient[nearer]
+
+    def move(self) -> Tensor:
+        nudge = _NUDGE * self.walk.region.distance(self.walk.point)
+        length = (self.distance + nudge).nan_to_num(0, 0)
+        return self.norm.steepest(self.gradient) * per_row(-length, self.gradient)
+
+
+def _among_contenders(walk: _Walk, model: Model) -> _Nearest:
+    nearest = _Nearest(walk)
+    distances, columns = walk.distances().sort(stable=True)
+    for distance, column in zip(distances.unbind(1), columns.unbind(1), strict=True):
+        places = indices(distance <= _CONTENDER * nearest.distance)
+        if len(places) == 0:
+            break
+        margin = partial(walk.goal.take(places).margin, aim=walk.aims[places, column[places]])
+        _, _, gradient = model.gradient(walk.point[places], margin)
+        nearest.consider(places, column[places], gradient)
+    return nearest

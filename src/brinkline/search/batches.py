@@ -1,0 +1,60 @@
+"""For methods with a short loop of their own: rows a batch at a time, and many gradients."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from brinkline.core.goal import Goal, rounding_noise
+from brinkline.core.judge import Judge
+from brinkline.core.model import Model
+from brinkline.core.problem import Problem
+
+
+def for_each_batch(judge: Judge, work: Callable[[Tensor], None]) -> None:
+    """Call `work` on the standing rows, with smaller batches if memory runs out."""
+    model = judge.problem.surrogate
+
+    def attempt() -> None:
+        for rows in judge.standing().split(model.meter.batch_size):
+            if len(rows):
+                work(rows)
+
+    with torch.no_grad():
+        model.within_memory(attempt)
+
+
+class Linearised:
+    """One forward pass, kept so that many functions of the logits can be differentiated."""
+
+    def __init__(self, model: Model, point: Tensor) -> None:
+        self._model, self._point = model, point.detach().requires_grad_()
+        with torch.enable_grad():
+            self._live_logits = model(self._point)
+        self.logits = self._live_logits.detach()
+
+    def gradient(self, loss_of: Callable[[Tensor], Tensor]) -> Tensor:
+        with torch.enable_grad():
+            loss = loss_of(self._live_logits)
+        return self._model.backward(loss, self._point, keep_graph=True)
+
+    def margin_gradients(self, goal: Goal, aims: Tensor) -> Iterator[Tensor]:
+        """For each column of `aims`, the gradient of the margin to that class."""
+        return (self.gradient(partial(goal.margin, aim=aim)) for aim in aims.unbind(1))
+
+
+def leading_classes(goal: Goal, merit: Tensor, count: int) -> Tensor:
+    """Per row, up to `count` wanted classes, in falling order of `merit`."""
+    count = min(count, int(goal.wanted.sum(1).min()))
+    lowest = torch.finfo(merit.dtype).min
+    return merit.nan_to_num(lowest).masked_fill(~goal.wanted, -torch.inf).topk(count).indices
+
+
+def first_look(problem: Problem, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The clean rows' margin, the gradient of their odds, and the distance these suggest."""
+    goal, region = problem.goal.take(rows), problem.threat.around(problem.x[rows])
+    logits, _, gradient = problem.surrogate.gradient(region.origin, goal.log_odds)
+    margin = (goal.margin(logits) + 2 * rounding_noise(logits)).to(gradient)
+    slope = problem.threat.norm.slope(region.unblocked(gradient, region.origin))
+    return margin, gradient, (margin / slope).nan_to_num(torch.inf, torch.inf).clamp_min(1e-9)
