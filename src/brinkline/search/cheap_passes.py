@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from brinkline.core.model import Model
+from brinkline.search.strided import speed_up_backward
 
 _CPU_BATCH_BYTES = 24 << 20  # about what stays in a processor's last cache
 _CPU_BATCH_ROWS = (4, 512)
@@ -33,6 +34,7 @@ def faster_copies(network: Callable[..., Any]) -> Iterator[nn.Module]:
         for layer in twin.modules():
             if type(layer) is nn.Conv2d:
                 layer.weight.data = layer.weight.data.to(memory_format=memory_format)
+                speed_up_backward(layer)
         yield twin
 
 

@@ -11,6 +11,7 @@ from brinkline.core.goal import rounding_noise
 from brinkline.core.judge import Judge
 from brinkline.core.rows import Rows, indices
 from brinkline.search.rule import Batch, Jobs, Rule, S, Seen
+from brinkline.search.softening import softened
 
 
 class Keep(Enum):
@@ -100,6 +101,9 @@ class _Loop(Generic[S]):
     def _observe(self, batch: Batch, state: S) -> Seen:
         rule, model = self.rule, self.problem.surrogate
         if rule.uses_gradient:
+            softness = rule.softness(state, batch)
+            if softness is not None:
+                model = softened(model, softness)
             logits, loss, gradient = model.gradient(
                 state.point, lambda logits: rule.loss(state, batch, logits)
             )

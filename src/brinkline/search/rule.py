@@ -92,6 +92,10 @@ class Rule(ABC, Generic[S]):
         """What the rule lowers, per job."""
         return batch.goal.margin(logits, batch.aim)
 
+    def softness(self, state: S, batch: Batch) -> Tensor | None:
+        """Per job, how far to smooth the activations' slopes; None for the true gradient."""
+        return None
+
     @abstractmethod
     def advance(self, state: S, batch: Batch, seen: Seen) -> Tensor:
         """Update `state`, its next point included, and say which jobs are finished."""

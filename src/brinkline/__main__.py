@@ -1,0 +1,3 @@
+from brinkline.cli.main import main
+
+main()

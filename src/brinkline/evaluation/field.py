@@ -1,0 +1,96 @@
+"""The runners of a race: (row, class) pairs, each with its best point so far."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from brinkline.attacks.descent import Scout
+from brinkline.core import randomness
+from brinkline.core.goal import ANY_CLASS
+from brinkline.core.judge import Judge
+from brinkline.core.rows import Rows, indices
+from brinkline.search.loop import run
+from brinkline.search.rule import Jobs
+
+_SCOUT = Scout(steps=8, first_length=1.0)
+# With more wrong classes than this, random probes tell which are worth a gradient.
+_FEW_CLASSES = 24
+_PROBES = 32
+# Covers the probes' error: 32 of them understate a class's sensitivity this much once in 1,000.
+_PROBE_SLACK = 1.6
+
+
+@dataclass
+class Field(Rows):
+    row: Tensor
+    aim: Tensor
+    clean_gap: Tensor
+    gap: Tensor
+    point: Tensor
+
+    def __len__(self) -> int:
+        return len(self.row)
+
+    def joined(self, other: "Field") -> "Field":
+        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
+        return Field(*(torch.cat(pair) for pair in pairs))
+
+    def standing(self, judge: Judge) -> "Field":
+        return self.take(indices(~judge.success[self.row]))
+
+    def rank_in_row(self) -> Tensor:
+        """0 for each row's runner with the smallest gap, 1 for the next, and so on."""
+        order = self.gap.argsort(stable=True)
+        order = order[self.row[order].argsort(stable=True)]
+        rows = self.row[order]
+        rank = torch.arange(len(rows), device=rows.device) - torch.searchsorted(rows, rows)
+        return torch.empty_like(rank).index_copy_(0, order, rank)
+
+
+def scout(judge: Judge, clean_logits: Tensor, width: int) -> Field:
+    """Try every class that could be reached, and keep each standing row's `width` nearest."""
+    problem, wanted = judge.problem, judge.problem.goal.wanted
+    defended = clean_logits.masked_fill(wanted, -torch.inf).amax(1, keepdim=True)
+    gaps = (defended - clean_logits).nan_to_num().masked_fill(~wanted, torch.inf).to(problem.x)
+
+    def send(rows: Tensor, aim: Tensor, clean_gap: Tensor) -> Field:
+        outcome = run(_SCOUT, judge, Jobs.on(problem, rows, aim))
+        return Field(rows, aim, clean_gap, outcome.score.fmin(clean_gap), outcome.point)
+
+    rows = judge.standing()
+    field = send(rows, torch.full_like(rows, ANY_CLASS), gaps[rows].amin(1)).standing(judge)
+    rivals = int(wanted[0].sum())
+    if rivals == 1 or len(field) == 0:
+        return field
+    many = rivals > _FEW_CLASSES
+    sensitivity = _sensitivity(judge, clean_logits) if many else torch.ones_like(gaps)
+    effort = gaps / sensitivity
+    reach = torch.zeros_like(effort[:, 0]) if many else torch.full_like(effort[:, 0], torch.inf)
+    limit = torch.full_like(reach, torch.inf)
+    while True:
+        nearest, aims = effort.topk(min(width, rivals), largest=False)
+        # Rank by rank, so that a row that falls is spared its other classes.
+        rank, rows = ((nearest < limit[:, None]) & ~judge.success[:, None]).T.nonzero().unbind(1)
+        if len(rows) == 0:
+            return field
+        aim = aims[rows, rank]
+        wave = send(rows, aim, gaps[rows, aim])
+        effort[rows, aim] = torch.inf
+        reach.scatter_reduce_(0, rows, (wave.clean_gap - wave.gap) / sensitivity[rows, aim], "amax")
+        limit = _PROBE_SLACK * reach
+        field = field.joined(wave).standing(judge)
+        field = field.take(indices(field.rank_in_row() < width))
+
+
+def _sensitivity(judge: Judge, clean_logits: Tensor) -> Tensor:
+    """Estimates the gradient norm of every class's margin at once, from forward passes alone."""
+    rows = judge.standing()
+    part = judge.problem.take(rows)
+    region = part.threat.around(part.x)
+    squares = torch.zeros_like(clean_logits)
+    for probe in range(_PROBES):
+        point = region.random_point(randomness.derive(part.key, probe))
+        moved = (part.surrogate.scores(point) - clean_logits[rows]).nan_to_num(0, 0, 0)
+        squares[rows] += (moved - moved.gather(1, part.goal.label[:, None])).square()
+    return squares.sqrt().clamp_min(1e-20).to(part.x)

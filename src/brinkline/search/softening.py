@@ -1,0 +1,87 @@
+"""Gradients that see past dead units.
+
+Robust nets often switch most units off near the data, so the true gradient is blind to the few
+large changes that would switch them on. Here the forward pass stays exact, and the backward pass
+uses each activation's slope averaged over a neighbourhood of its input.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from brinkline.core.model import Model
+from brinkline.core.rows import per_row
+
+_RELUS = {F.relu, torch.relu, Tensor.relu, torch.relu_, Tensor.relu_}
+_OTHERS = {
+    *(F.leaky_relu, F.prelu, F.relu6, F.hardtanh, F.elu, F.celu, F.selu, F.threshold),
+    *(F.gelu, F.silu, F.mish, F.softplus, F.hardswish, F.hardsigmoid),
+    *(torch.sigmoid, Tensor.sigmoid, torch.tanh, Tensor.tanh),
+    *(torch.clamp, Tensor.clamp, torch.clip, Tensor.clip, torch.clamp_min, Tensor.clamp_min),
+}
+
+
+def softened(model: Model, softness: Tensor) -> Model:
+    """Per row, `softness` is the neighbourhood's width over the mean size of a layer's inputs."""
+
+    def forward(x: Tensor) -> Tensor:
+        with _Softened(softness):
+            return model.forward(x)
+
+    return replace(model, forward=forward)
+
+
+class _Softened(TorchFunctionMode):
+    def __init__(self, softness: Tensor) -> None:
+        super().__init__()
+        self.softness = softness
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if not ((func in _RELUS or func in _OTHERS) and self._applies(args, kwargs)):
+            return func(*args, **kwargs)
+        z, rest = args[0], args[1:]
+        with torch.no_grad():
+            plain, width = z.detach(), self._width(z.detach())
+            if func in _RELUS:
+                # The floor keeps out subnormal numbers, which are slow.
+                slope = (plain / width).clamp_min_(-20).sigmoid_()
+            else:
+                above, below = (func(plain + side * width, *rest, **kwargs) for side in (2, -2))
+                slope = above.sub_(below).div_(4 * width)
+        return _WithSlope.apply(z, slope, lambda z: func(z, *rest, **kwargs))
+
+    def _applies(self, args: Any, kwargs: dict[str, Any]) -> bool:
+        if not (args and isinstance(args[0], Tensor) and args[0].requires_grad):
+            return False
+        others = (*args[1:], *kwargs.values())
+        if any(isinstance(other, Tensor) and other.requires_grad for other in others):
+            return False
+        return bool(args[0].ndim > 1 and len(args[0]) % len(self.softness) == 0)
+
+    def _width(self, z: Tensor) -> Tensor:
+        # Some nets fold patches or crops into the batch.
+        softness = self.softness.repeat_interleave(len(z) // len(self.softness))
+        size = z.abs().mean(list(range(1, z.ndim)))
+        return per_row((size * softness).clamp_min(1e-20).to(z.dtype), z)
+
+
+class _WithSlope(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, z: Tensor, slope: Tensor, activate: Callable[[Tensor], Tensor]) -> Tensor:
+        ctx.save_for_backward(slope)
+        output = activate(z)
+        if output is z:
+            ctx.mark_dirty(z)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.saved_tensors[0] * gradient, None, None
