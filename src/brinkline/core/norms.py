@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from brinkline.core import randomness
@@ -14,6 +15,8 @@ class Norm(ABC):
     name: str
     # True for L0, which counts changes and so does not grow with them.
     counts = False
+    # True if the smallest changes touch few values.
+    sparse = False
 
     @abstractmethod
     def size(self, change: Tensor) -> Tensor:
@@ -31,6 +34,13 @@ class Norm(ABC):
     def project(self, change: Tensor, radius: Tensor, low: Tensor, high: Tensor) -> Tensor:
         """The nearest change within `radius` (one per row) and between `low` and `high`."""
 
+    def best_within(self, pull: Tensor, radius: Tensor, low: Tensor, high: Tensor) -> Tensor:
+        """The change within `radius` and finite limits that gains most along `pull`."""
+        # It is the projection of a point far out that way.
+        tiny = torch.finfo(pull.dtype).tiny
+        pull = pull / per_row(LINF.size(pull).clamp_min(tiny), pull)
+        return self.project(pull * per_row(1e6 * radius, pull), radius, low, high)
+
     @abstractmethod
     def inside(self, key: Tensor, like: Tensor) -> Tensor:
         """A uniformly random change of size at most 1."""
@@ -44,6 +54,9 @@ class Linf(Norm):
 
     def steepest(self, gradient: Tensor) -> Tensor:
         return gradient.sign()
+
+    def slope(self, gradient: Tensor) -> Tensor:
+        return MANHATTAN.size(gradient)
 
     def project(self, change: Tensor, radius: Tensor, low: Tensor, high: Tensor) -> Tensor:
         radius = per_row(radius, change)
@@ -94,6 +107,7 @@ class L2(Norm):
 
 class L1(Norm):
     name = "l1"
+    sparse = True
     _MOST_STEPS = 60
 
     def size(self, change: Tensor) -> Tensor:
@@ -131,6 +145,18 @@ class L1(Norm):
         kept *= torch.where(excess > 0, radius / (radius + excess), 1)[:, None]
         return kept.view_as(change).copysign_(change)
 
+    def slope(self, gradient: Tensor) -> Tensor:
+        return LINF.size(gradient)
+
+    def best_within(self, pull: Tensor, radius: Tensor, low: Tensor, high: Tensor) -> Tensor:
+        """The steepest values go to their limits, one after another, until the radius is spent."""
+        move = to_limits(pull, low, high).flatten(1)
+        order = pull.flatten(1).abs().argsort(descending=True, stable=True)
+        room = move.abs().gather(1, order)
+        spent = F.pad(room.cumsum(1), (1, -1))
+        taken = torch.minimum(room, (radius[:, None] - spent).clamp_min_(0))
+        return torch.empty_like(move).scatter_(1, order, taken).copysign_(move).view_as(pull)
+
     def inside(self, key: Tensor, like: Tensor) -> Tensor:
         # Exponential draws over their sum, with one spare, are uniform in the simplex.
         draws = randomness.uniform(key, [like[0].numel() + 1]).to(like).neg_().log1p_()
@@ -142,7 +168,7 @@ class L0(Norm):
     """Counts the values that differ. Radii are counts too."""
 
     name = "l0"
-    counts = True
+    counts = sparse = True
 
     def groups(self, values: Tensor) -> Tensor:
         """Shaped (rows, members, groups): the members of a group count as one change."""
@@ -164,6 +190,10 @@ class L0(Norm):
         clipped = clip(change, low, high)
         # Keeping a value lowers the squared distance to `change` by this much.
         return self.keep_best(clipped, clipped * (2 * change - clipped), radius)
+
+    def best_within(self, pull: Tensor, radius: Tensor, low: Tensor, high: Tensor) -> Tensor:
+        move = to_limits(pull, low, high)
+        return self.keep_best(move, pull * move, radius)
 
     def inside(self, key: Tensor, like: Tensor) -> Tensor:
         return self.steepest(LINF.inside(key, like))
@@ -187,6 +217,12 @@ class L0Pixels(L0):
         if values.ndim < 4:
             return super().groups(values)
         return values.flatten(2)
+
+
+def to_limits(pull: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """`high` where `pull` is positive, `low` where it is negative, and else zero."""
+    sign = pull.sign()
+    return (high * sign.clamp_min(0)).addcmul_(low, sign.clamp_max_(0), value=-1)
 
 
 def dot(first: Tensor, second: Tensor) -> Tensor:

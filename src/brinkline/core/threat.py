@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from brinkline.core.norms import LINF, Norm, clip
-from brinkline.core.rows import Rows
+from brinkline.core.rows import Rows, per_row
+
+_FAR = 1e4  # times the size of a row, stands in for a missing bound
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,11 @@ class Threat:
     def to(self, device: torch.device) -> "Threat":
         eps = None if self.eps is None else self.eps.to(device)
         return replace(self, eps=eps, lower=self.lower.to(device), upper=self.upper.to(device))
+
+    @property
+    def widest(self) -> Tensor:
+        """The largest range of any one value."""
+        return (self.upper - self.lower).max()
 
     def around(self, origin: Tensor) -> "Region":
         lower, upper = self.lower.expand_as(origin), self.upper.expand_as(origin)
@@ -93,10 +100,18 @@ class Region(Rows):
         can_fall, can_rise = (point - self.lower).sign_(), (self.upper - point).sign_()
         return can_fall.mul_(gradient.clamp_min(0)).addcmul_(can_rise, gradient.clamp_max(0))
 
+    def room(self) -> tuple[Tensor, Tensor]:
+        """The changes that reach the lower and the upper bounds, or go far if there are none."""
+        fall, rise = self.lower - self.origin, self.upper - self.origin
+        if self.threat.widest.isfinite():
+            return fall, rise
+        far = per_row(_FAR * LINF.size(self.origin).clamp_min(1), rise)
+        return torch.where(fall.isinf(), -far, fall), torch.where(rise.isinf(), far, rise)
+
     def reach(self) -> Tensor:
         """Per row, the distance to the farthest corner of the box."""
-        farthest = torch.maximum(self.upper - self.origin, self.origin - self.lower)
-        return self.threat.norm.size(farthest)
+        fall, rise = self.room()
+        return self.threat.norm.size(torch.maximum(rise, fall.neg_()))
 
     def distance(self, point: Tensor) -> Tensor:
         return self.threat.norm.size(point - self.origin)

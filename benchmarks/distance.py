@@ -1,0 +1,74 @@
+"""`bl.distance` beside the best smallest-change attacks of other libraries.
+
+python benchmarks/distance.py MODEL DATA.npz [--norms l2 linf] [--rows 50]
+"""
+
+import argparse
+import math
+from functools import partial
+
+import torch
+from harness import measure
+from peers import adversarial_library, correct_rows, distances, median
+
+import brinkline as bl
+
+
+def peer_attacks() -> dict[str, dict[str, partial]]:
+    """adversarial-library's attacks, at the lengths that their papers use."""
+    library = adversarial_library()
+    fmn = partial(library.fmn, steps=1000)
+    return {
+        "l2": {
+            "ddn": partial(library.ddn, steps=1000, levels=None),
+            "alma": partial(library.alma, init_lr_distance=0.1),
+            "cw": partial(library.carlini_wagner_l2, max_iterations=1000),
+        },
+        "linf": {
+            "fmn": partial(fmn, norm=math.inf, α_init=10),
+            "pdpgd": partial(library.pdpgd, norm=math.inf),
+        },
+        "l1": {
+            "fmn": partial(fmn, norm=1),
+            "alma": partial(library.alma, distance="l1", init_lr_distance=0.5),
+            "pdpgd": partial(library.pdpgd, norm=1),
+        },
+        "l0": {"sigma-zero": partial(library.sigma_zero)},
+    }
+
+
+def main() -> None:
+    peers = peer_attacks()
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model")
+    parser.add_argument("data")
+    parser.add_argument("--norms", nargs="+", choices=peers, default=list(peers))
+    parser.add_argument("--peers", nargs="*", help="run only these; by default, all")
+    parser.add_argument("--rows", type=int, default=50)
+    parser.add_argument("--skip", type=int, default=0, help="images to pass over first")
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    model, x, y = correct_rows(arguments.model, arguments.data, arguments.rows, arguments.skip)
+
+    def report(norm, name, attack):
+        run = measure(model, attack)
+        found = distances(model, x, y, run.value, norm)
+        print(
+            f"| {norm} | {name} | {int(found.isfinite().sum())}/{len(x)} | {median(found):.5g} "
+            f"| {run.passes // len(x):,} | {run.seconds:.2f} |",
+            flush=True,
+        )
+
+    bl.distance(model, (x[:1], y[:1]), effort="quick")  # loads what torch imports lazily
+    print(
+        "| Norm | Attack | Fooled | Median | Passes per row | Seconds |", "|---" * 6 + "|", sep="\n"
+    )
+    for norm in arguments.norms:
+        report(norm, "brinkline", lambda n=norm: bl.distance(model, (x, y), norm=n).adversarial)
+        for name, attack in peers[norm].items():
+            if arguments.peers is None or name in arguments.peers:
+                report(norm, name, partial(attack, model, x.clone(), y))
+
+
+if __name__ == "__main__":
+    main()

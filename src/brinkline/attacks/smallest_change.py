@@ -1,0 +1,131 @@
+"""The smallest change that fools the model: FMN or Swap, raced over target classes."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from brinkline.attacks.fmn import Fmn
+from brinkline.attacks.swap import Swap
+from brinkline.core import randomness
+from brinkline.core.judge import Judge
+from brinkline.core.norms import dot
+from brinkline.core.problem import Problem
+from brinkline.core.rows import indices
+from brinkline.search.heats import Heat, entrants, run_heats
+from brinkline.search.loop import Keep
+from brinkline.search.rule import Jobs
+from brinkline.search.shortlist import nearest_classes
+
+# A row is rugged if its clean gradient explains less than this share of what its example did.
+_RUGGED = 0.15
+# With more values than this, a sparse search has too many local optima for one round to do.
+_MANY_VALUES = 1000
+# A row's rounds end once `patience` of them in a row have gained less than this share.
+_WORTHWHILE = 0.01
+# Rounds differ in how far they smooth the gradient, since no one setting suits every net.
+_SOFTNESS = (0.5, 0.2, 1.0)
+# A targeted margin has ridges where the leading class changes, and needs more steps.
+_TARGETED_STRETCH = 4
+
+
+@dataclass(frozen=True)
+class Plan:
+    classes: int  # how many enter each row's race
+    stretch: float  # of every heat's steps
+    rounds: int  # at most
+    patience: int
+    every_row: bool  # whether smooth rows get further rounds too
+
+    def stretch_for(self, problem: Problem) -> float:
+        return self.stretch * (_TARGETED_STRETCH if problem.goal.targeted else 1)
+
+
+PLANS = {
+    "quick": Plan(classes=5, stretch=0.6, rounds=1, patience=1, every_row=False),
+    "standard": Plan(classes=9, stretch=1, rounds=4, patience=1, every_row=False),
+    "thorough": Plan(classes=20, stretch=3, rounds=8, patience=3, every_row=True),
+}
+
+
+def smallest_change(judge: Judge, plan: Plan) -> None:
+    """Race once from the clean rows, then from random points for rows where that may fall short."""
+    problem, rows = judge.problem, judge.standing()
+    if len(rows) == 0:
+        return
+    aims = nearest_classes(problem, rows, plan.classes)
+    norm, stretch = problem.threat.norm, plan.stretch_for(problem)
+    every_row = plan.every_row or (norm.sparse and problem.x[0].numel() > _MANY_VALUES)
+    idle = torch.zeros_like(rows)
+    for attempt in range(plan.rounds):
+        before = judge.distance[rows]
+        jobs = entrants(problem, rows, aims, attempt)
+        if attempt:
+            jobs.start = _random_start(judge, jobs)
+        run_heats(judge, jobs, _heats(problem, stretch, _SOFTNESS[attempt % len(_SOFTNESS)]))
+        after = judge.distance[rows]
+        idle = torch.where(after < (1 - _WORTHWHILE) * before, 0, idle + 1)
+        again = (idle < plan.patience) | after.isinf()
+        if attempt == 0 and not every_row:
+            again &= after.isinf() | _is_rugged(judge, rows)
+        if norm.counts:
+            again &= after > 1
+        rows, aims, idle = (values[indices(again)] for values in (rows, aims, idle))
+        if len(rows) == 0:
+            return
+
+
+def _heats(problem: Problem, stretch: float, softness: float) -> list[Heat]:
+    """Early heats take long steps on a smoothed gradient, and the last short ones on the true."""
+    norm, soft = problem.threat.norm, (softness, softness / 20)
+    if norm.counts:
+        heats = [
+            Heat(Swap(8, (0.5, 0.3), soft), Keep.CLOSEST, places=4, within=2),
+            Heat(Swap(16, (0.4, 0.1), soft), Keep.CLOSEST, places=2, within=1.2),
+            Heat(Swap(24, (0.2, 0.05)), Keep.CLOSEST),
+        ]
+    elif norm.sparse:
+        heats = [
+            Heat(Fmn(7, (3, 1), soft), Keep.LAST, places=4, within=1.6),
+            Heat(Fmn(16, (2, 0.1), soft), Keep.CLOSEST, places=2, within=1.05),
+            Heat(Fmn(30, (0.6, 0.005)), Keep.CLOSEST),
+        ]
+    else:
+        heats = [
+            Heat(Fmn(4, (2, 1), (softness, softness / 2)), Keep.LAST, places=4, within=1.5),
+            Heat(Fmn(16, (1.5, 0.1), soft), Keep.CLOSEST, places=2, within=1.03),
+            Heat(Fmn(40, (0.3, 0.005)), Keep.CLOSEST),
+        ]
+    return [heat.stretched(stretch) for heat in heats]
+
+
+def _random_start(judge: Judge, jobs: Jobs) -> Tensor:
+    """Towards a random corner of the box, at least as far out as the row's best example."""
+    region = judge.problem.threat.around(judge.problem.x[jobs.row])
+    direction = randomness.uniform(jobs.key, region.origin.shape[1:]).to(region.origin) - 0.5
+    norm = region.threat.norm
+    farther = (5 if norm.sparse else 1) * judge.distance[jobs.row]
+    radius = torch.minimum(farther, region.reach() / 2)
+    return region.clip(region.origin + norm.best_within(direction, radius, *region.room()))
+
+
+def _is_rugged(judge: Judge, rows: Tensor) -> Tensor:
+    problem, model = judge.problem, judge.problem.surrogate
+
+    def check(part: Tensor) -> Tensor:
+        goal, origin, example = problem.goal.take(part), problem.x[part], judge.adversarial[part]
+        reached = model.scores(example).argmax(1)
+        _, gap, gradient = model.gradient(origin, lambda logits: goal.margin(logits, reached))
+        return dot(gradient, origin - example) < _RUGGED * gap
+
+    return model.within_memory(
+        lambda: torch.cat([check(part) for part in rows.split(model.meter.batch_size)])
+    )
+
+
+def single_search(judge: Judge, *, steps: int = 100) -> None:
+    """The race's heats with one search per row, towards whichever wrong class leads."""
+    heats = _heats(judge.problem, 1, _SOFTNESS[0])
+    stretch = steps / sum(heat.rule.steps for heat in heats)
+    jobs = Jobs.on(judge.problem, judge.standing())
+    run_heats(judge, jobs, [heat.stretched(stretch) for heat in heats])

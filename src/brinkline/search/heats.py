@@ -1,0 +1,59 @@
+"""A knockout race between the classes that a row could be pushed towards."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from brinkline.core.judge import Judge
+from brinkline.core.problem import Problem
+from brinkline.core.rows import indices, per_row
+from brinkline.search.annealed import Annealed
+from brinkline.search.loop import Keep, run
+from brinkline.search.rule import Jobs
+
+
+@dataclass(frozen=True)
+class Heat:
+    rule: Annealed[Any]
+    keep: Keep
+    # After it, each row goes on with this many jobs at most, and only with those whose score is
+    # within this factor of its best.
+    places: int = 1
+    within: float = torch.inf
+
+    def stretched(self, factor: float) -> "Heat":
+        steps = max(round(self.rule.steps * factor), 2)
+        return replace(self, rule=replace(self.rule, steps=steps))
+
+
+def entrants(problem: Problem, rows: Tensor, aims: Tensor, attempt: int = 0) -> Jobs:
+    """One job for each entry of `aims`, which is shaped (rows, classes in the race)."""
+    return Jobs.on(problem, rows.repeat_interleave(aims.shape[1]), aims.flatten(), attempt)
+
+
+def run_heats(judge: Judge, jobs: Jobs, heats: Sequence[Heat]) -> None:
+    """Each heat carries on from the points of the one before."""
+    problem = judge.problem
+    for heat in heats:
+        outcome = run(heat.rule, judge, jobs, heat.keep)
+        score, point = outcome.score, outcome.point
+        if heat.keep is Keep.LAST:
+            score = problem.threat.norm.size(point - problem.x[jobs.row])
+            score = score.masked_fill(score == 0, torch.inf)  # it found no gradient to follow
+        elif jobs.start is not None:
+            point = torch.where(per_row(score.isfinite(), point), point, jobs.start)
+        jobs = Jobs(jobs.row, jobs.aim, jobs.key, point)
+        jobs = jobs.take(_leaders(jobs.row, score, heat))
+
+
+def _leaders(row: Tensor, score: Tensor, heat: Heat) -> Tensor:
+    order = score.argsort(stable=True)
+    order = order[row[order].argsort(stable=True)]
+    row, score = row[order], score[order]
+    first = torch.searchsorted(row, row)
+    place = torch.arange(len(row), device=row.device) - first
+    behind = score > heat.within * score[first].abs()  # never so for an infinite `within`
+    return order[indices((place < heat.places) & ~behind)]

@@ -1,0 +1,71 @@
+"""Which classes to aim at, when there are too many to try them all."""
+
+import torch
+from torch import Tensor
+
+from brinkline.core import randomness
+from brinkline.core.norms import LINF, dot
+from brinkline.core.problem import Problem
+from brinkline.core.threat import Region
+from brinkline.search.batches import Linearised, leading_classes
+
+_MEASURED_PER_KEPT = 6
+_PROBES = 16
+_PROBE_SIZE = 0.01  # as a share of the row's largest value, or of 1
+_SECANT_STEPS = 3
+
+
+@torch.no_grad()
+def nearest_classes(problem: Problem, rows: Tensor, count: int) -> Tensor:
+    """Per row, up to `count` wanted classes, those that seem nearest first."""
+    model = problem.surrogate
+
+    def attempt() -> Tensor:
+        parts = rows.split(model.meter.batch_size)
+        return torch.cat([_nearest(problem.take(part), count) for part in parts])
+
+    return model.within_memory(attempt)
+
+
+def _nearest(problem: Problem, count: int) -> Tensor:
+    goal, wanted = problem.goal, int(problem.goal.wanted.sum(1).max())
+    if wanted <= count:
+        return leading_classes(goal, problem.surrogate(problem.x), count)
+    here, region = Linearised(problem.surrogate, problem.x), problem.threat.around(problem.x)
+    merit, measured = here.logits, _MEASURED_PER_KEPT * count
+    if wanted > measured:
+        # A low logit can still be near if it is steep. A class goes on by its better rank.
+        rough = goal.gaps(merit) / _rough_slopes(problem, merit)
+        merit = -torch.minimum(_ranks(-merit), _ranks(rough)).to(merit)
+    aims = leading_classes(goal, merit, measured)
+    gaps = goal.gaps(here.logits).gather(1, aims).to(problem.x)
+    pairs = zip(gaps.unbind(1), here.margin_gradients(goal, aims), strict=True)
+    distances = torch.stack([_linear_distance(region, *pair) for pair in pairs], 1)
+    return aims.gather(1, distances.argsort(stable=True)[:, :count])
+
+
+def _rough_slopes(problem: Problem, logits: Tensor) -> Tensor:
+    """A forward pass along a random direction samples the slope of every class at once."""
+    region, gaps = problem.threat.around(problem.x), problem.goal.gaps(logits)
+    size = _PROBE_SIZE * LINF.size(problem.x).clamp_min(1)
+    squares = torch.zeros_like(logits)
+    for probe in range(_PROBES):
+        signs = randomness.signs(randomness.derive(problem.key, probe), problem.x.shape[1:])
+        point = region.clip(problem.x + (signs.flatten(1) * size[:, None]).view_as(problem.x))
+        squares += (problem.goal.gaps(problem.surrogate(point)) - gaps).square()
+    return squares.sqrt()
+
+
+def _ranks(values: Tensor) -> Tensor:
+    return values.argsort(stable=True).argsort()
+
+
+def _linear_distance(region: Region, gap: Tensor, gradient: Tensor) -> Tensor:
+    """Nearly the smallest change in the box that closes `gap`, if the margin is linear."""
+    norm = region.threat.norm
+    radius = (gap / norm.slope(gradient)).nan_to_num(0, 0)
+    for _ in range(_SECANT_STEPS):
+        radius = radius.ceil().clamp_min(1) if norm.counts else radius
+        gain = dot(gradient, norm.best_within(-gradient, radius, *region.room())).neg_()
+        radius = torch.minimum((radius * gap / gain).nan_to_num(torch.inf), region.reach())
+    return radius
