@@ -3,7 +3,8 @@
 import inspect
 import math
 from numbers import Real
-from typing import Any, get_args
+from types import UnionType
+from typing import Any, Literal, Union, get_args, get_origin
 
 from brinkline.attacks.table import METHODS, Method
 from brinkline.core.errors import InputError
@@ -11,6 +12,7 @@ from brinkline.core.judge import Judge
 from brinkline.evaluation.record import closing_record
 from brinkline.evaluation.results import Found
 from brinkline.evaluation.setting import Common, open_setting
+from brinkline.evaluation.targets import TargetCase
 from brinkline.inputs.arguments import read_count
 from brinkline.inputs.threat import read_norm
 
@@ -18,7 +20,11 @@ from brinkline.inputs.threat import read_norm
 def attack(
     model: Any, data: Any, method: str, *, norm: str | None = None, eps: Any = None, **options: Any
 ) -> Found:
-    """Run one named attack. `options` are the method's own, and those of `evaluate`."""
+    """Run one named attack. `options` are the method's own, and those of `evaluate`.
+
+    `targets` may also be "best", "average" or "worst": the nearest wrong class of each row, a
+    random one, or the farthest.
+    """
     name = str(method).lower()
     if name not in METHODS:
         raise InputError(f"unknown attack {method!r}; choose from {', '.join(METHODS)}")
@@ -35,17 +41,27 @@ def attack(
         judge.submit_clean()
         chosen.run(judge, **options)
 
+    case = (
+        TargetCase(common.pop("targets"), work) if isinstance(common.get("targets"), str) else None
+    )
     with open_setting(model, data, norm, eps, **common) as setting:
         if chosen.needs_gradient and not setting.whole.surrogate.differentiable:
             raise InputError(
                 f"{name} needs gradients, and the model gives none; use evaluate, or square"
             )
-        adversarial, distance = setting.solve(work)
-        return Found(adversarial, distance, **closing_record(setting, method=name, **options))
+        adversarial, distance = setting.solve(case or work)
+        record, goal = closing_record(setting, method=name, **options), setting.whole.goal
+        if case is None:
+            return Found(
+                adversarial, distance, **record, targets=goal.target if goal.targeted else None
+            )
+        record["details"]["threat"]["targeted"] = True
+        record["details"]["settings"]["targets"] = case.case
+        return Found(adversarial, distance, **record, targets=case.targets())
 
 
 def _check_options(name: str, method: Method, options: dict[str, Any]) -> None:
-    """Against the method's signature: an int is a count, and a float is not negative."""
+    """Against the method's signature: an int is a count, a float is not negative, and so on."""
     _, *parameters = inspect.signature(method.run).parameters.values()
     declared = {parameter.name: parameter.annotation for parameter in parameters}
     for key, value in options.items():
@@ -53,9 +69,15 @@ def _check_options(name: str, method: Method, options: dict[str, Any]) -> None:
             raise InputError(
                 f"{name} has no option {key!r}; it has: {', '.join(declared) or 'none'}"
             )
-        allowed = get_args(declared[key]) or (declared[key],)
+        kind = declared[key]
+        allowed = get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
+        words = [word for one in allowed if get_origin(one) is Literal for word in get_args(one)]
         if value is None and type(None) in allowed:
             continue
+        if words and not (isinstance(value, str) and value in words):
+            raise InputError(f"{key} must be one of {', '.join(words)}, not {value!r}")
+        if bool in allowed and value not in (True, False):
+            raise InputError(f"{key} must be true or false (1 or 0), not {value!r}")
         if int in allowed:
             read_count(value, key)
         elif float in allowed and not (isinstance(value, Real) and 0 <= float(value) < math.inf):

@@ -1,0 +1,81 @@
+"""Examples that are real 8-bit images: round, and repair greedily what rounding undid."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from brinkline.core.judge import Judge
+from brinkline.core.norms import LINF, VALUE_COUNT
+from brinkline.core.rows import indices, per_row
+from brinkline.core.threat import Region
+from brinkline.search.loop import Keep, run
+from brinkline.search.rule import Batch, Jobs, Rule, Seen, State
+
+_TOP = 255
+_STEPS = 300
+_CONFINED_STEPS = 30
+
+
+@dataclass
+class _OnGrid(State):
+    level: Tensor
+    # The levels that keep the distance that the example had.
+    lowest: Tensor
+    highest: Tensor
+
+
+@dataclass
+class _Repair(Rule[_OnGrid]):
+    """Move by one level the values that gain most margin for the change that they add."""
+
+    confidence: float = 0.0
+
+    def start(self, batch: Batch, given: Tensor | None) -> _OnGrid:
+        assert given is not None
+        region, norm = batch.region, batch.region.threat.norm
+        exact, home = _levels(given, region), _levels(region.origin, region)
+        room = torch.full_like(given, _TOP)
+        if norm is LINF:
+            room = per_row(LINF.size(exact - home).ceil(), given)
+        elif norm.counts:
+            room = room * (given != region.origin)
+        level, home = exact.round(), home.round()
+        return _OnGrid(_point(level, region), level, home - room, home + room)
+
+    def advance(self, state: _OnGrid, batch: Batch, seen: Seen) -> Tensor:
+        region, way = batch.region, -seen.gradient.sign()
+        level = state.level + way
+        moved = _point(level.clamp(0, _TOP), region)
+        confined = per_row(batch.step < _CONFINED_STEPS, level)
+        allowed = ~confined | ((state.lowest <= level) & (level <= state.highest))
+        gain = (state.point - moved) * seen.gradient * (allowed & (region.clip(moved) == moved))
+        # A step back towards the row is free; a step away adds this to the squared distance.
+        cost = (2 * way * (state.level - _levels(region.origin, region)) + 1).clamp_min(1)
+        order = (gain / cost).flatten(1).argsort(dim=1, descending=True, stable=True)
+        gained = gain.flatten(1).gather(1, order).cumsum(1)
+        # Close half of the gap at a time: a large one takes few steps, a small one a single value.
+        count = 1 + (gained < (seen.gap + self.confidence)[:, None] / 2).sum(1)
+        state.level = state.level + VALUE_COUNT.keep_best(way * (gain > 0), gain / cost, count)
+        state.point = _point(state.level, region)
+        return seen.fooled | (batch.step + 1 >= _STEPS)
+
+
+def round_and_repair(exact: Judge, confidence: float = 0.0) -> Judge:
+    """A judge that holds 8-bit versions of the examples. One beyond repair is dropped."""
+    judge, rows = Judge(exact.problem), indices(exact.success)
+    jobs = Jobs.on(exact.problem, rows, start=exact.adversarial[rows])
+    run(_Repair(confidence), judge, jobs, Keep.CLOSEST)
+    return judge
+
+
+def _levels(point: Tensor, region: Region) -> Tensor:
+    lower, upper = region.threat.lower, region.threat.upper
+    return ((point - lower) / (upper - lower) * _TOP).nan_to_num_(0)
+
+
+def _point(level: Tensor, region: Region) -> Tensor:
+    lower, upper = region.threat.lower, region.threat.upper
+    point = (lower + level / _TOP * (upper - lower)).minimum(upper)
+    # A value that stays at its level must not differ from the row by rounding.
+    return torch.where((level - _levels(region.origin, region)).abs() < 1e-3, region.origin, point)
