@@ -9,17 +9,19 @@ from brinkline.attacks.fmn import Fmn
 from brinkline.attacks.swap import Swap
 from brinkline.core import randomness
 from brinkline.core.judge import Judge
-from brinkline.core.norms import dot
+from brinkline.core.norms import Norm, dot
 from brinkline.core.problem import Problem
 from brinkline.core.rows import indices
 from brinkline.search.heats import Heat, entrants, run_heats
 from brinkline.search.loop import Keep
 from brinkline.search.rule import Jobs
 from brinkline.search.shortlist import nearest_classes
+from brinkline.search.swings import best_swings
 
 # A row is rugged if its clean gradient explains less than this share of what its example did.
 _RUGGED = 0.15
-# With more values than this, a sparse search has too many local optima for one round to do.
+# With more values than this, a sparse search has too many local optima for one round to do,
+# and too many values to try each alone.
 _MANY_VALUES = 1000
 # A row's rounds end once `patience` of them in a row have gained less than this share.
 _WORTHWHILE = 0.01
@@ -27,6 +29,12 @@ _WORTHWHILE = 0.01
 _SOFTNESS = (0.5, 0.2, 1.0)
 # A targeted margin has ridges where the leading class changes, and needs more steps.
 _TARGETED_STRETCH = 4
+# For L1 searches that start on an example: short steps, which stay near it.
+_SHRINKING = [
+    Heat(Fmn(6, (0.3, 0.1)), Keep.CLOSEST, places=4, within=1.5),
+    Heat(Fmn(14, (0.5, 0.05)), Keep.CLOSEST, places=2, within=1.05),
+    Heat(Fmn(30, (0.4, 0.005)), Keep.CLOSEST),
+]
 
 
 @dataclass(frozen=True)
@@ -55,14 +63,20 @@ def smallest_change(judge: Judge, plan: Plan) -> None:
         return
     aims = nearest_classes(problem, rows, plan.classes)
     norm, stretch = problem.threat.norm, plan.stretch_for(problem)
-    every_row = plan.every_row or (norm.sparse and problem.x[0].numel() > _MANY_VALUES)
+    few_values = problem.x[0].numel() <= _MANY_VALUES
+    every_row = plan.every_row or (norm.sparse and not few_values)
     idle = torch.zeros_like(rows)
     for attempt in range(plan.rounds):
         before = judge.distance[rows]
         jobs = entrants(problem, rows, aims, attempt)
-        if attempt:
+        softness = _SOFTNESS[attempt % len(_SOFTNESS)]
+        heats = _heats(norm, softness)
+        if attempt == 1 and norm.sparse and few_values:
+            jobs.start = best_swings(problem, rows, aims)
+            heats = heats if norm.counts else _SHRINKING
+        elif attempt:
             jobs.start = _random_start(judge, jobs)
-        run_heats(judge, jobs, _heats(problem, stretch, _SOFTNESS[attempt % len(_SOFTNESS)]))
+        run_heats(judge, jobs, heats, stretch)
         after = judge.distance[rows]
         idle = torch.where(after < (1 - _WORTHWHILE) * before, 0, idle + 1)
         again = (idle < plan.patience) | after.isinf()
@@ -75,28 +89,26 @@ def smallest_change(judge: Judge, plan: Plan) -> None:
             return
 
 
-def _heats(problem: Problem, stretch: float, softness: float) -> list[Heat]:
+def _heats(norm: Norm, softness: float) -> list[Heat]:
     """Early heats take long steps on a smoothed gradient, and the last short ones on the true."""
-    norm, soft = problem.threat.norm, (softness, softness / 20)
+    soft = (softness, softness / 20)
     if norm.counts:
-        heats = [
+        return [
             Heat(Swap(8, (0.5, 0.3), soft), Keep.CLOSEST, places=4, within=2),
             Heat(Swap(16, (0.4, 0.1), soft), Keep.CLOSEST, places=2, within=1.2),
             Heat(Swap(24, (0.2, 0.05)), Keep.CLOSEST),
         ]
-    elif norm.sparse:
-        heats = [
+    if norm.sparse:
+        return [
             Heat(Fmn(7, (3, 1), soft), Keep.LAST, places=4, within=1.6),
             Heat(Fmn(16, (2, 0.1), soft), Keep.CLOSEST, places=2, within=1.05),
             Heat(Fmn(30, (0.6, 0.005)), Keep.CLOSEST),
         ]
-    else:
-        heats = [
-            Heat(Fmn(4, (2, 1), (softness, softness / 2)), Keep.LAST, places=4, within=1.5),
-            Heat(Fmn(16, (1.5, 0.1), soft), Keep.CLOSEST, places=2, within=1.03),
-            Heat(Fmn(40, (0.3, 0.005)), Keep.CLOSEST),
-        ]
-    return [heat.stretched(stretch) for heat in heats]
+    return [
+        Heat(Fmn(4, (2, 1), (softness, softness / 2)), Keep.LAST, places=4, within=1.5),
+        Heat(Fmn(16, (1.5, 0.1), soft), Keep.CLOSEST, places=2, within=1.03),
+        Heat(Fmn(40, (0.3, 0.005)), Keep.CLOSEST),
+    ]
 
 
 def _random_start(judge: Judge, jobs: Jobs) -> Tensor:
@@ -125,7 +137,7 @@ def _is_rugged(judge: Judge, rows: Tensor) -> Tensor:
 
 def single_search(judge: Judge, *, steps: int = 100) -> None:
     """The race's heats with one search per row, towards whichever wrong class leads."""
-    heats = _heats(judge.problem, 1, _SOFTNESS[0])
+    heats = _heats(judge.problem.threat.norm, _SOFTNESS[0])
     stretch = steps / sum(heat.rule.steps for heat in heats)
     jobs = Jobs.on(judge.problem, judge.standing())
-    run_heats(judge, jobs, [heat.stretched(stretch) for heat in heats])
+    run_heats(judge, jobs, heats, stretch)

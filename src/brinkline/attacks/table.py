@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from brinkline.attacks.carlini_wagner.attack import cw_l0, cw_l2, cw_linf
 from brinkline.attacks.deepfool import deepfool
 from brinkline.attacks.jsma import jsma
 from brinkline.attacks.lbfgs import lbfgs
 from brinkline.attacks.pgd import bim, fgsm, pgd
+from brinkline.attacks.smallest_change import single_search
 from brinkline.attacks.smallest_radius import bim_min, fgsm_min
 from brinkline.attacks.square import square
 
@@ -30,4 +32,9 @@ METHODS = {
     "lbfgs": Method(lbfgs, ("l2",), needs_radius=False),
     "deepfool": Method(deepfool, ("l2", "linf"), needs_radius=False),
     "jsma": Method(jsma, ("l0",), needs_radius=False),
+    "fmn": Method(single_search, ("l2", "linf", "l1"), needs_radius=False),
+    "swap": Method(single_search, ("l0", "l0-pixels"), needs_radius=False),
+    "cw-l2": Method(cw_l2, ("l2",), needs_radius=False),
+    "cw-l0": Method(cw_l0, ("l0-pixels", "l0"), needs_radius=False),
+    "cw-linf": Method(cw_linf, ("linf",), needs_radius=False),
 }

@@ -7,6 +7,7 @@ import typer
 
 from brinkline.cli.attack import attack
 from brinkline.cli.demo import demo
+from brinkline.cli.distance import distance
 from brinkline.cli.evaluate import evaluate
 from brinkline.core.errors import InputError
 from brinkline.evaluation.record import VERSION
@@ -16,6 +17,7 @@ BAD_INPUT = 2
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(demo)
 app.command()(evaluate)
+app.command()(distance)
 app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(attack)
 
 

@@ -10,12 +10,12 @@ from brinkline.core.errors import InputError
 from brinkline.core.findings import Finding
 from brinkline.core.judge import Judge
 from brinkline.evaluation.effort import read_effort
-from brinkline.evaluation.gradient_check import unexplained_share
+from brinkline.evaluation.gradient_check import has_flat_rows, unexplained_share
 from brinkline.evaluation.record import closing_record
 from brinkline.evaluation.results import Distances
 from brinkline.evaluation.setting import Common, Setting, open_setting
 
-_MASKED = 0.4  # the share of the margin's change that sound gradients may leave unexplained
+_MASKED = 0.3  # the share of the margin's change that sound gradients may leave unexplained
 
 
 def distance(
@@ -33,14 +33,14 @@ def distance(
 
     def work(judge: Judge) -> None:
         correct.append((judge.submit_clean().argmax(1) == judge.problem.goal.label).cpu())
+        some_flat = has_flat_rows(judge)
         smallest_change(judge, plan)
-        unexplained.append(unexplained_share(judge))
+        unexplained.append(1.0 if some_flat else unexplained_share(judge))
 
     with open_setting(model, data, norm, None, **options) as setting:
         _check_model(setting)
         adversarial, found = setting.solve(work)
-        typical = float(torch.tensor(unexplained).quantile(0.5))
-        setting.findings += _doubts(int(found.isinf().sum()), typical)
+        setting.findings += _doubts(int(found.isinf().sum()), max(unexplained))
         goal = setting.whole.goal
         return Distances(
             adversarial,

@@ -6,13 +6,15 @@ from torch import Tensor
 from brinkline.core import randomness
 from brinkline.core.goal import rounding_noise
 from brinkline.core.judge import Judge
-from brinkline.core.norms import EUCLIDEAN, dot
+from brinkline.core.norms import EUCLIDEAN, LINF, dot
 from brinkline.core.problem import Problem
 from brinkline.core.rows import indices, per_row
+from brinkline.search.batches import for_each_batch
+from brinkline.search.softening import softened
 
 _ROWS = 8
 # A rugged margin needs many samples along a line, so a rough miss is looked at again.
-_FEW_PIECES, _MANY_PIECES, _ROUGH_MISS = 8, 64, 0.1
+_FEW_PIECES, _MANY_PIECES, _ROUGH_MISS = 8, 64, 0.2
 
 
 @torch.no_grad()
@@ -53,6 +55,21 @@ def _mismatch(problem: Problem, end: Tensor, aim: Tensor, pieces: int) -> float:
         size = model.meter.batch_size
         return torch.cat(list(map(slopes, rows.split(size), shares.split(size))))
 
-    predicted = model.within_memory(all_slopes).view(pieces, -1).mean(0)
-    error = ((predicted - actual).abs() - rounding_noise(first)).clamp_min(0)
-    return float((error.nansum() / actual.abs().nansum()).nan_to_num())
+    along = model.within_memory(all_slopes).view(pieces, -1)
+    error = ((along.mean(0) - actual).abs() - rounding_noise(first)).clamp_min(0)
+    # Slopes that are mostly noise can still add up, but they jump from one piece to the next.
+    jumps = along.diff(dim=0).abs().sum() / (2 * along.abs().sum())
+    return float(torch.fmax(error.nansum() / actual.abs().nansum(), jumps).nan_to_num())
+
+
+def has_flat_rows(judge: Judge) -> bool:
+    """Whether any standing row has no gradient at all, even with the activations smoothed."""
+    problem, flat = judge.problem, list[bool]()
+
+    def look(rows: Tensor) -> None:
+        model = softened(problem.surrogate, problem.x.new_ones(len(rows)))
+        _, _, gradient = model.gradient(problem.x[rows], problem.goal.take(rows).margin)
+        flat.append(not LINF.size(gradient).all())
+
+    for_each_batch(judge, look)
+    return any(flat)

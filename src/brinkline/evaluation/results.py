@@ -1,7 +1,7 @@
 """What the entry points return."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from os import PathLike
 from typing import Any, ClassVar
 
@@ -97,6 +97,8 @@ class Result(Stored):
 class Found(Stored):
     """What one attack found."""
 
+    # The class that each row was pushed towards; None if any wrong one would do.
+    targets: Tensor | None = field(default=None, kw_only=True)
     kind = "attack"
 
     @property
@@ -111,7 +113,37 @@ class Found(Stored):
         return {"success_rate": self.success_rate}
 
 
-_KINDS: dict[str, type[Result | Found]] = {Result.kind: Result, Found.kind: Found}
+@dataclass(repr=False, eq=False)
+class Distances(Found):
+    """The smallest change found for each row."""
+
+    correct: Tensor  # the model's answer on the clean row is right
+    kind = "distance"
+
+    @property
+    def median(self) -> float:
+        """Over all rows: one that needs no change counts as 0, and an unfooled one as inf."""
+        ordered = self.distance.double().sort().values
+        return float(ordered[(len(self) - 1) // 2] + ordered[len(self) // 2]) / 2
+
+    def accuracy_at(self, radius: float) -> float:
+        """The share of rows that are right, and have no example within `radius`."""
+        return _share(self.correct & ((self.distance > radius) | ~self.success))
+
+    @property
+    def curve(self) -> tuple[Tensor, Tensor]:
+        """Rising radii from 0, and the accuracy that holds from each one up to the next."""
+        falls = self.distance[self.correct].sort().values
+        radii = torch.cat([falls.new_zeros(1), falls[falls.isfinite()]]).unique()
+        standing = len(falls) - torch.searchsorted(falls, radii, right=True)
+        return radii, standing.double() / len(self)
+
+    def figures(self) -> dict[str, Any]:
+        median = self.median if math.isfinite(self.median) else None  # JSON has no inf
+        return {**super().figures(), "clean_accuracy": _share(self.correct), "median": median}
+
+
+_KINDS: dict[str, type[Result | Found]] = {cls.kind: cls for cls in (Result, Found, Distances)}
 _DETAILS = ("threat", "mean", "std", "seed", "settings", "device", "versions", "fingerprints")
 
 

@@ -32,7 +32,7 @@ def sparse_race(judge: Judge, plan: Plan) -> None:
         return
     jobs = entrants(problem, rows, nearest_classes(problem, rows, plan.classes))
     heats = _L0_HEATS if problem.threat.norm.counts else _L1_HEATS
-    run_heats(judge, jobs, [heat.stretched(plan.stretch_for(problem)) for heat in heats])
+    run_heats(judge, jobs, heats, plan.stretch_for(problem))
 
     rows = judge.standing()
     unlimited = Judge(replace(problem.take(rows), threat=replace(problem.threat, eps=None)))

@@ -1,6 +1,6 @@
 """A result in a few lines."""
 
-from brinkline.evaluation.results import Found, Result, Stored
+from brinkline.evaluation.results import Distances, Found, Result, Stored
 
 _NORM_NAMES = {"linf": "Linf", "l2": "L2", "l1": "L1", "l0": "L0"}
 
@@ -21,6 +21,8 @@ def summary(result: Stored) -> str:
         changes = result.distance[result.success & (result.distance > 0)]
         if len(changes):
             lines.append(("Change", f"mean {changes.mean():.4g}, largest {changes.max():.4g}"))
+    if isinstance(result, Distances):
+        lines += [("Median change", f"{result.median:.4g}"), ("Accuracy", _curve(result))]
     cost = result.cost
     passes = f"{cost.passes:,} model passes ({cost.passes / len(result):,.0f} a row)"
     lines.append(("Cost", f"{cost.seconds:.1f} s, {passes}"))
@@ -32,6 +34,12 @@ def summary(result: Stored) -> str:
 
 def _count(part: int, whole: int) -> str:
     return f"{part / whole:.2%} ({part:,} of {whole:,})"
+
+
+def _curve(result: Distances) -> str:
+    radii, accuracies = result.curve
+    places = sorted({quarter * (len(radii) - 1) // 4 for quarter in range(5)})
+    return ", ".join(f"{accuracies[place]:.1%} at {radii[place]:.3g}" for place in places)
 
 
 def _threat(result: Stored) -> str:

@@ -24,21 +24,21 @@ class Heat:
     places: int = 1
     within: float = torch.inf
 
-    def stretched(self, factor: float) -> "Heat":
-        steps = max(round(self.rule.steps * factor), 2)
-        return replace(self, rule=replace(self.rule, steps=steps))
-
 
 def entrants(problem: Problem, rows: Tensor, aims: Tensor, attempt: int = 0) -> Jobs:
     """One job for each entry of `aims`, which is shaped (rows, classes in the race)."""
     return Jobs.on(problem, rows.repeat_interleave(aims.shape[1]), aims.flatten(), attempt)
 
 
-def run_heats(judge: Judge, jobs: Jobs, heats: Sequence[Heat]) -> None:
-    """Each heat carries on from the points of the one before."""
+def run_heats(judge: Judge, jobs: Jobs, heats: Sequence[Heat], stretch: float) -> None:
+    """Each heat carries on from the points of the one before.
+
+    `stretch` multiplies the steps of every heat.
+    """
     problem = judge.problem
     for heat in heats:
-        outcome = run(heat.rule, judge, jobs, heat.keep)
+        rule = replace(heat.rule, steps=max(round(heat.rule.steps * stretch), 2))
+        outcome = run(rule, judge, jobs, heat.keep)
         score, point = outcome.score, outcome.point
         if heat.keep is Keep.LAST:
             score = problem.threat.norm.size(point - problem.x[jobs.row])
