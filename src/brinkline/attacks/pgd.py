@@ -1,6 +1,7 @@
 """FGSM (Goodfellow et al. 2015), BIM (Kurakin et al. 2017) and PGD (Madry et al. 2018).
 
-All three step along the steepest direction of the cross-entropy and project.
+All three step along the steepest direction of the cross-entropy and project. They take that
+direction from the log-odds, where a saturated softmax cannot round it to zero.
 """
 
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from brinkline.attacks.screening import within_reach
 from brinkline.core import randomness
 from brinkline.core.goal import Goal
 from brinkline.core.judge import Judge
@@ -16,6 +18,8 @@ from brinkline.core.problem import Problem
 from brinkline.core.threat import Threat
 from brinkline.search.loop import Keep, run
 from brinkline.search.rule import Batch, Jobs, Rule, Seen, State
+
+_WORTH_SCREENING = 8  # steps; screening costs two
 
 
 @dataclass
@@ -30,7 +34,7 @@ class ProjectedGradient(Rule[State]):
         return State(region.random_point(batch.key) if self.random_start else region.origin)
 
     def loss(self, state: State, batch: Batch, logits: Tensor) -> Tensor:
-        return batch.goal.cross_entropy(logits)
+        return batch.goal.log_odds(logits)
 
     def advance(self, state: State, batch: Batch, seen: Seen) -> Tensor:
         region = batch.region
@@ -47,16 +51,28 @@ def fgsm(judge: Judge) -> None:
     bim(judge, steps=1)
 
 
-def bim(judge: Judge, *, steps: int = 10, step_size: float | None = None) -> None:
-    run(ProjectedGradient(steps, step_size), judge, Jobs.on(judge.problem, judge.standing()))
+def bim(
+    judge: Judge, *, steps: int = 10, step_size: float | None = None, screen: bool = True
+) -> None:
+    _descend(judge, ProjectedGradient(steps, step_size), 1, screen)
 
 
 def pgd(
-    judge: Judge, *, steps: int = 40, step_size: float | None = None, restarts: int = 1
+    judge: Judge,
+    *,
+    steps: int = 40,
+    step_size: float | None = None,
+    restarts: int = 1,
+    screen: bool = True,
 ) -> None:
-    rule = ProjectedGradient(steps, step_size, random_start=True)
+    _descend(judge, ProjectedGradient(steps, step_size, random_start=True), restarts, screen)
+
+
+def _descend(judge: Judge, rule: ProjectedGradient, restarts: int, screen: bool) -> None:
+    screen = screen and rule.steps * restarts >= _WORTH_SCREENING
+    rows = within_reach(judge) if screen else judge.standing()
     for attempt in range(restarts):
-        run(rule, judge, Jobs.on(judge.problem, judge.standing(), attempt=attempt))
+        run(rule, judge, Jobs.on(judge.problem, rows, attempt=attempt))
 
 
 def training_examples(

@@ -16,12 +16,14 @@ from brinkline.search.rule import Batch, Jobs, Rule, Seen, State
 
 # The share of the image that a window covers halves after each of these queries.
 _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
+_FAIR_TRIAL = 64  # queries, before any row is given up
 
 
 @dataclass
 class _Search(State):
     kept: Tensor
     kept_loss: Tensor
+    first_loss: Tensor
 
 
 @dataclass
@@ -43,8 +45,13 @@ class _Window:
         return cls(down[:, None, :, None], across[:, None, None, :], *sides)
 
     def mask(self) -> Tensor:
+        within_rows, within_columns = self.sides()
+        return within_rows & within_columns
+
+    def sides(self) -> tuple[Tensor, Tensor]:
+        """The rows and the columns that the window covers."""
         within_rows = (self.down >= 0) & (self.down < self.height)
-        return within_rows & ((self.across >= 0) & (self.across < self.width))
+        return within_rows, (self.across >= 0) & (self.across < self.width)
 
 
 @dataclass
@@ -53,6 +60,7 @@ class Square(Rule[_Search]):
     first_share: float = 0.8
     # How many of the paper's queries each one stands for, in the schedule of window sizes.
     pace: float = 1.0
+    give_up: bool = False
     uses_gradient = False
 
     @abstractmethod
@@ -64,7 +72,8 @@ class Square(Rule[_Search]):
 
     def start(self, batch: Batch, given: Tensor | None) -> _Search:
         point = self._first_point(batch) if given is None else given
-        return _Search(point, point.clone(), point.new_full((len(point),), torch.inf))
+        unknown = point.new_full((len(point),), torch.inf)
+        return _Search(point, point.clone(), unknown, unknown.clone())
 
     def loss(self, state: _Search, batch: Batch, logits: Tensor) -> Tensor:
         if batch.goal.targeted:
@@ -78,7 +87,15 @@ class Square(Rule[_Search]):
         images = _as_images(state.kept)
         draws = randomness.uniform(batch.step_key(), [5 + images.shape[1]])
         state.point = self._propose(images, batch, draws).view_as(state.kept)
-        return batch.step + 1 >= self.queries
+        finished = batch.step + 1 >= self.queries
+        return finished | self._is_hopeless(state, batch) if self.give_up else finished
+
+    def _is_hopeless(self, state: _Search, batch: Batch) -> Tensor:
+        """Progress grows about as the root of the queries. Would twice that still fall short?"""
+        state.first_loss = torch.where(batch.step == 0, state.kept_loss, state.first_loss)
+        to_come = ((self.queries / (batch.step + 1)).sqrt() - 1).clamp_min(0.15)
+        hoped = 2 * to_come * (state.first_loss - state.kept_loss)
+        return (batch.step >= _FAIR_TRIAL) & (state.kept_loss > hoped)
 
     def _sides(self, batch: Batch, images: Tensor, smallest: int) -> tuple[Tensor, Tensor]:
         rows, columns = images.shape[2:]
@@ -100,7 +117,8 @@ class SquareLinf(Square):
 
     def _propose(self, kept: Tensor, batch: Batch, draws: Tensor) -> Tensor:
         lower, upper = _as_images(batch.region.lower), _as_images(batch.region.upper)
-        window = _Window.placed(*self._sides(batch, kept, 1), draws, kept).mask().to(kept.dtype)
+        rows, columns = _Window.placed(*self._sides(batch, kept, 1), draws, kept).sides()
+        window = rows.to(kept.dtype) * columns.to(kept.dtype)
         upwards = (draws[:, 5:, None, None] < 0.5).to(kept.dtype)
         # With weights of 0 and 1, lerp selects exactly, and is much faster than where.
         proposal = torch.lerp(kept, torch.lerp(lower, upper, upwards), window)
@@ -183,6 +201,8 @@ def _unit(images: Tensor) -> Tensor:
 SQUARE_RULES: dict[Norm, type[SquareLinf | SquareL2]] = {LINF: SquareLinf, EUCLIDEAN: SquareL2}
 
 
-def square(judge: Judge, *, queries: int = 5000, first_share: float = 0.8) -> None:
-    rule = SQUARE_RULES[judge.problem.threat.norm](queries, first_share)
+def square(
+    judge: Judge, *, queries: int = 5000, first_share: float = 0.8, give_up: bool = False
+) -> None:
+    rule = SQUARE_RULES[judge.problem.threat.norm](queries, first_share, give_up=give_up)
     run(rule, judge, Jobs.on(judge.problem, judge.standing()))
