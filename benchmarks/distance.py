@@ -8,8 +8,7 @@ import math
 from functools import partial
 
 import torch
-from harness import measure
-from peers import adversarial_library, correct_rows, distances, median
+from peers import adversarial_library, correct_rows, distances, median, steady_measure
 
 import brinkline as bl
 
@@ -50,24 +49,27 @@ def main() -> None:
     torch.set_num_threads(1)
     model, x, y = correct_rows(arguments.model, arguments.data, arguments.rows, arguments.skip)
 
-    def report(norm, name, attack):
-        run = measure(model, attack)
+    def report(norm, name, attack, ours=None):
+        run = steady_measure(model, attack)
         found = distances(model, x, y, run.value, norm)
+        matched = "" if ours is None else f"{int((ours <= found).sum())}"
         print(
             f"| {norm} | {name} | {int(found.isfinite().sum())}/{len(x)} | {median(found):.5g} "
-            f"| {run.passes // len(x):,} | {run.seconds:.2f} |",
+            f"| {matched} | {run.passes // len(x):,} | {run.seconds:.2f} |",
             flush=True,
         )
+        return found
 
-    bl.distance(model, (x[:1], y[:1]), effort="quick")  # loads what torch imports lazily
-    print(
-        "| Norm | Attack | Fooled | Median | Passes per row | Seconds |", "|---" * 6 + "|", sep="\n"
-    )
+    def our_examples(norm):
+        return bl.distance(model, (x, y), norm=norm).adversarial
+
+    print("| Norm | Attack | Fooled | Median | Rows where ours is no larger | Passes | Seconds |")
+    print("|---" * 7 + "|")
     for norm in arguments.norms:
-        report(norm, "brinkline", lambda n=norm: bl.distance(model, (x, y), norm=n).adversarial)
+        ours = report(norm, "brinkline", partial(our_examples, norm))
         for name, attack in peers[norm].items():
             if arguments.peers is None or name in arguments.peers:
-                report(norm, name, partial(attack, model, x.clone(), y))
+                report(norm, name, partial(attack, model, x.clone(), y), ours)
 
 
 if __name__ == "__main__":

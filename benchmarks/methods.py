@@ -15,8 +15,15 @@ import torch
 import torch.nn.functional as F
 import torchattacks
 from art.attacks import evasion
-from harness import measure
-from peers import adversarial_library, correct_rows, distances, for_art, for_foolbox, median
+from peers import (
+    adversarial_library,
+    correct_rows,
+    distances,
+    for_art,
+    for_foolbox,
+    median,
+    steady_measure,
+)
 from scipy.optimize import Bounds, minimize
 
 import brinkline as bl
@@ -148,9 +155,7 @@ def run(name: str, contest: Contest, model, x, y) -> None:
         def call(attack=attack):
             return attack(x.clone(), y if targets is None else targets)
 
-        done = measure(model, call)
-        if done.seconds < 0.5:  # short timings are noisy
-            done = min(done, *(measure(model, call) for _ in range(3)), key=lambda m: m.seconds)
+        done = steady_measure(model, call)
         found = distances(model, x, y, done.value, contest.norm, targets)
         size = "" if "eps" in contest.options else f"{median(found):.4g}"
         print(

@@ -10,6 +10,7 @@ import types
 
 import numpy as np
 import torch
+from harness import Measured, measure
 from torch import Tensor, nn
 
 from brinkline.core.norms import NORMS
@@ -64,6 +65,14 @@ def distances(
     answers = model(examples).argmax(1)
     fooled = answers != y if targets is None else answers == targets
     return NORMS[norm].size(examples - x).masked_fill(~fooled, torch.inf)
+
+
+def steady_measure(model: nn.Module, action, seconds: float = 4.0) -> Measured:
+    """The fastest of up to five runs within `seconds`, since short timings are noisy."""
+    runs = [measure(model, action)]
+    while len(runs) < 5 and sum(run.seconds for run in runs) + runs[0].seconds < seconds:
+        runs.append(measure(model, action))
+    return min(runs, key=lambda run: run.seconds)
 
 
 def median(values: Tensor) -> float:

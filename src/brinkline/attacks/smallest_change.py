@@ -20,9 +20,9 @@ from brinkline.search.swings import best_swings
 
 # A row is rugged if its clean gradient explains less than this share of what its example did.
 _RUGGED = 0.15
-# With more values than this, a sparse search has too many local optima for one round to do,
-# and too many values to try each alone.
-_MANY_VALUES = 1000
+# Rows with more values than this take longer to settle, have more local optima in L0, and are too
+# large to try each value alone.
+_MANY_VALUES, _LARGE_STRETCH = 1000, 1.5
 # A row's rounds end once `patience` of them in a row have gained less than this share.
 _WORTHWHILE = 0.01
 # Rounds differ in how far they smooth the gradient, since no one setting suits every net.
@@ -43,16 +43,16 @@ class Plan:
     stretch: float  # of every heat's steps
     rounds: int  # at most
     patience: int
-    every_row: bool  # whether smooth rows get further rounds too
+    sure_rounds: int  # after these, only rugged and unfooled rows go on
 
     def stretch_for(self, problem: Problem) -> float:
         return self.stretch * (_TARGETED_STRETCH if problem.goal.targeted else 1)
 
 
 PLANS = {
-    "quick": Plan(classes=5, stretch=0.6, rounds=1, patience=1, every_row=False),
-    "standard": Plan(classes=9, stretch=1, rounds=4, patience=1, every_row=False),
-    "thorough": Plan(classes=20, stretch=3, rounds=8, patience=3, every_row=True),
+    "quick": Plan(classes=5, stretch=0.6, rounds=1, patience=1, sure_rounds=1),
+    "standard": Plan(classes=9, stretch=1, rounds=4, patience=1, sure_rounds=1),
+    "thorough": Plan(classes=20, stretch=3, rounds=8, patience=3, sure_rounds=8),
 }
 
 
@@ -64,7 +64,8 @@ def smallest_change(judge: Judge, plan: Plan) -> None:
     aims = nearest_classes(problem, rows, plan.classes)
     norm, stretch = problem.threat.norm, plan.stretch_for(problem)
     few_values = problem.x[0].numel() <= _MANY_VALUES
-    every_row = plan.every_row or (norm.sparse and not few_values)
+    stretch *= 1 if few_values or norm.sparse else _LARGE_STRETCH
+    sure_rounds = max(plan.sure_rounds, 2 if norm.counts and not few_values else 1)
     idle = torch.zeros_like(rows)
     for attempt in range(plan.rounds):
         before = judge.distance[rows]
@@ -80,7 +81,7 @@ def smallest_change(judge: Judge, plan: Plan) -> None:
         after = judge.distance[rows]
         idle = torch.where(after < (1 - _WORTHWHILE) * before, 0, idle + 1)
         again = (idle < plan.patience) | after.isinf()
-        if attempt == 0 and not every_row:
+        if attempt + 1 == sure_rounds < plan.rounds:
             again &= after.isinf() | _is_rugged(judge, rows)
         if norm.counts:
             again &= after > 1
@@ -106,8 +107,8 @@ def _heats(norm: Norm, softness: float) -> list[Heat]:
         ]
     return [
         Heat(Fmn(4, (2, 1), (softness, softness / 2)), Keep.LAST, places=4, within=1.5),
-        Heat(Fmn(16, (1.5, 0.1), soft), Keep.CLOSEST, places=2, within=1.03),
-        Heat(Fmn(40, (0.3, 0.005)), Keep.CLOSEST),
+        Heat(Fmn(18, (2, 0.1), (softness / 3, softness / 50)), Keep.CLOSEST, places=2, within=1.05),
+        Heat(Fmn(40, (0.7, 0.005)), Keep.CLOSEST),
     ]
 
 

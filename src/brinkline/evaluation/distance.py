@@ -74,7 +74,7 @@ def _doubts(unfooled: int, unexplained: float) -> list[Finding]:
         message = (
             f"No example was found for {unfooled:,} of the rows, though any change within the "
             "bounds was allowed. Their distance is inf, but unless the bounds rule an example "
-            "out, it is the search that failed."
+            "out, the search failed, most likely on masked gradients."
         )
         findings.append(Finding("unfooled", message, casts_doubt=True))
     if unexplained > _MASKED:

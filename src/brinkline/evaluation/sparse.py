@@ -36,5 +36,5 @@ def sparse_race(judge: Judge, plan: Plan) -> None:
 
     rows = judge.standing()
     unlimited = Judge(replace(problem.take(rows), threat=replace(problem.threat, eps=None)))
-    smallest_change(unlimited, plan)
+    smallest_change(unlimited, replace(plan, sure_rounds=max(plan.sure_rounds, 2)))
     judge.submit(rows, unlimited.adversarial)
