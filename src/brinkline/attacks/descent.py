@@ -18,8 +18,9 @@ from brinkline.search.rule import Batch, Rule, Seen, State
 
 # A step this many radii long ends, once projected, on the optimum of the linearised model.
 _ALL_THE_WAY = 1e4
-_SOFTNESS = (0.1, 1.0)
-_SOFT_SHARE = 0.8  # of the steps; the rest follow the true gradient
+_TEMPERATURE = 0.3
+_SOFT_SHARE = 0.7  # of the steps; the rest all but follow the true gradient
+_STRAY_SHARE = 0.55  # of the steps; by then a ball that was inflated has its true size
 
 
 @dataclass
@@ -27,69 +28,111 @@ class _Moving(State):
     velocity: Tensor
     first_gap: Tensor
     best_gap: Tensor
+    length: Tensor
     softness: Tensor
+    inflation: Tensor
 
 
 @dataclass
 class Descent(Rule[_Moving]):
-    """From the given point, or else from a random one on the edge of the ball."""
+    """From the given point, or else from a random one on the edge of the ball.
+
+    Each job draws its first step length and softness from the ranges, so that restarts differ.
+    """
 
     steps: int
-    first_length: float  # in radii
-    momentum: float = 0.6
-    soft: bool = False
+    lengths: tuple[float, float]  # in radii
+    softnesses: tuple[float, float] | None = None  # None follows the true gradient
+    momentum: float = 0.2
+    # Half of the jobs start in an L2 ball up to this many radii larger, which then shrinks:
+    # the way to a break often begins beyond a flat stretch.
+    most_inflation: float = 0.0
+    # From this step on, a job ends if its gap is large beside the progress that it has made.
+    gives_up_from: int | None = None
 
     def start(self, batch: Batch, given: Tensor | None) -> _Moving:
         region = batch.region
         if given is None:
             noise = randomness.uniform(batch.key, region.origin.shape[1:]).sub_(0.5)
             given = region.project(region.origin + region.steepest(noise.to(region.origin)))
-        draw = randomness.uniform(randomness.derive(batch.key, 1), [1])[:, 0]
-        softness = _SOFTNESS[0] * (_SOFTNESS[1] / _SOFTNESS[0]) ** draw
+        draws = randomness.uniform(randomness.derive(batch.key, 1), [3]).to(given)
         unknown = given.new_full((len(given),), torch.inf)
-        return _Moving(given, torch.zeros_like(given), unknown, unknown.clone(), softness)
+        return _Moving(
+            point=given,
+            velocity=torch.zeros_like(given),
+            first_gap=unknown,
+            best_gap=unknown,
+            length=_log_uniform(draws[:, 0], *self.lengths),
+            softness=_log_uniform(draws[:, 1], *(self.softnesses or (1, 1))),
+            inflation=self.most_inflation * draws[:, 2] * (draws[:, 2] > 0.5),
+        )
 
     def softness(self, state: _Moving, batch: Batch) -> Tensor | None:
-        if not self.soft:
+        if self.softnesses is None:
             return None
-        return state.softness * (1 - batch.step / (_SOFT_SHARE * self.steps)).clamp_min(0.02)
+        return state.softness * (1 - batch.step / (_SOFT_SHARE * self.steps)).clamp_min(0.03)
+
+    def strays(self, state: _Moving, batch: Batch) -> Tensor | None:
+        if not self.most_inflation:
+            return None
+        return (self._ball(state, batch.step) > 1) & (batch.step > 0)
 
     def loss(self, state: _Moving, batch: Batch, logits: Tensor) -> Tensor:
         """The margin, with each of its two maxima smoothed, less so as the search goes on."""
         wanted, plain = batch.goal.wanted, logits.detach()
         classes = torch.arange(logits.shape[1], device=logits.device)
         aimed = torch.where(batch.aim[:, None] == ANY_CLASS, wanted, batch.aim[:, None] == classes)
-        spread = plain.nan_to_num(neginf=0).std(1, keepdim=True).clamp_min(1e-30)
-        scaled = plain / (0.3 * spread * self._remaining(batch).clamp_min(1e-3)[:, None])
-        defenders, rivals = (scaled.masked_fill(~mask, -torch.inf) for mask in (~wanted, aimed))
+        spread = plain.nan_to_num(neginf=0).std(1).clamp_min(1e-20)
+        temperature = _TEMPERATURE * spread * self._remaining(batch).clamp_min(1e-3)
+        scaled = plain / temperature[:, None]
+        defenders, rivals = (scaled.masked_fill(mask, -torch.inf) for mask in (wanted, ~aimed))
         return (logits * (defenders.softmax(1) - rivals.softmax(1))).sum(1)
 
     def advance(self, state: _Moving, batch: Batch, seen: Seen) -> Tensor:
-        state.first_gap = torch.where(batch.step == 0, seen.gap, state.first_gap)
-        state.best_gap = torch.fmin(state.best_gap, seen.gap)
         state.velocity = EUCLIDEAN.steepest(seen.gradient).add_(state.velocity, alpha=self.momentum)
         direction = batch.region.steepest(state.velocity)
-        length = per_row(self._length(batch), direction)
-        state.point = batch.region.project(torch.addcmul(state.point, direction, length, value=-1))
-        return batch.step + 1 >= self.steps
+        length = per_row(self._length(state, batch), direction)
+        moved = torch.addcmul(state.point, direction, length, value=-1)
+        ball = self._ball(state, batch.step + 1) if self.most_inflation else 1.0
+        state.point = batch.region.project(moved, ball)
+        return (batch.step + 1 >= self.steps) | self._gives_up(state, batch, seen)
+
+    def _gives_up(self, state: _Moving, batch: Batch, seen: Seen) -> Tensor | bool:
+        if self.gives_up_from is None:
+            return False
+        state.first_gap = torch.where(batch.step == 0, seen.gap, state.first_gap)
+        state.best_gap = torch.fmin(state.best_gap, seen.gap)
+        # Progress slows down: what is still to come shrinks about as one over the step.
+        to_come = (state.first_gap - state.best_gap) * self._optimism() / batch.step
+        return (
+            (batch.step >= self.gives_up_from) & (state.best_gap >= to_come) & seen.gap.isfinite()
+        )
+
+    def _optimism(self) -> float:
+        return self.steps / 4
 
     def _remaining(self, batch: Batch) -> Tensor:
         return (1 + torch.cos(math.pi / self.steps * batch.step)) / 2
 
-    def _length(self, batch: Batch) -> Tensor:
-        return self.first_length * self._remaining(batch)
+    def _length(self, state: _Moving, batch: Batch) -> Tensor:
+        return state.length * self._remaining(batch)
+
+    def _ball(self, state: _Moving, step: Tensor) -> Tensor:
+        return 1 + state.inflation * (1 - step / (_STRAY_SHARE * self.steps)).clamp_min(0)
 
 
 class Scout(Descent):
-    """From the clean row. Gives up once the gap left is large beside the progress made."""
+    """From the clean row, with a first step that is exact on a linear model."""
 
     def start(self, batch: Batch, given: Tensor | None) -> _Moving:
         return super().start(batch, batch.region.origin)
 
-    def advance(self, state: _Moving, batch: Batch, seen: Seen) -> Tensor:
-        finished = super().advance(state, batch, seen)
-        hopeless = state.best_gap * batch.step >= state.first_gap - state.best_gap
-        return finished | (hopeless & (batch.step > 0))
+    def _optimism(self) -> float:
+        return 1
 
-    def _length(self, batch: Batch) -> Tensor:
-        return super()._length(batch).masked_fill(batch.step == 0, _ALL_THE_WAY)
+    def _length(self, state: _Moving, batch: Batch) -> Tensor:
+        return super()._length(state, batch).masked_fill(batch.step == 0, _ALL_THE_WAY)
+
+
+def _log_uniform(draw: Tensor, least: float, most: float) -> Tensor:
+    return least * torch.pow(most / least, draw)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from brinkline.core.problem import Problem
-from brinkline.core.rows import indices
+from brinkline.core.rows import group_records, indices
 
 
 class Judge:
@@ -38,20 +38,12 @@ class Judge:
         wins = indices(fools)
         fools[wins] = threat.allows(origin[wins], points[wins])
         distance = threat.norm.size(points - origin).masked_fill_(~fools, torch.inf)
-        self._keep_closest(rows, points, distance)
+        closer = group_records(rows, distance, self.distance)
+        self.adversarial[rows[closer]] = points[closer]
+        self.distance[rows[closer]] = distance[closer]
         return fools
 
     def _scores(self, points: Tensor) -> Tensor:
         scores = self.problem.model.scores(points)
         self.problem.model.meter.nan_outputs += int(scores.isnan().any(1).sum())
         return scores
-
-    def _keep_closest(self, rows: Tensor, points: Tensor, distance: Tensor) -> None:
-        closest = self.distance.scatter_reduce(0, rows, distance, "amin")
-        better = indices((distance == closest[rows]) & (distance < self.distance[rows]))
-        # Of tied points take one: writing two to the same row at once could blend them.
-        chosen = torch.full_like(self.distance, -1, dtype=torch.long)
-        chosen.scatter_reduce_(0, rows[better], better, "amax")
-        changed = indices(chosen >= 0)
-        self.adversarial[changed] = points[chosen[changed]]
-        self.distance = closest

@@ -29,10 +29,11 @@ class Model:
     forward: Forward  # rows to scores, shaped (rows, classes)
     meter: Meter
     differentiable: bool = True
+    draws: int = 1  # calls of the user's model in one call of this one
 
     def __call__(self, x: Tensor) -> Tensor:
         """One batch, with history if `x` has any."""
-        self.meter.forward += len(x)
+        self.meter.forward += len(x) * self.draws
         return self.forward(x)
 
     @torch.no_grad()
@@ -54,7 +55,7 @@ class Model:
         """The finite gradient of each row's loss with respect to that row."""
         if not (loss.requires_grad and x.requires_grad):
             return torch.zeros_like(x)
-        self.meter.backward += len(x)
+        self.meter.backward += len(x) * self.draws
         with torch.enable_grad():
             total = loss.sum()
         (gradient,) = torch.autograd.grad(total, x, retain_graph=keep_graph, materialize_grads=True)

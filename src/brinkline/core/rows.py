@@ -4,6 +4,7 @@ import copy
 from dataclasses import dataclass
 from typing import Self
 
+import torch
 from torch import Tensor
 
 
@@ -43,3 +44,19 @@ def per_row(values: Tensor, like: Tensor) -> Tensor:
 
 def indices(mask: Tensor) -> Tensor:
     return mask.nonzero().squeeze(1)
+
+
+def group_records(group: Tensor, values: Tensor, to_beat: Tensor) -> Tensor:
+    """The position of each group's lowest value, if it is below that group's entry in `to_beat`."""
+    lowest = to_beat.scatter_reduce(0, group, values, "amin")
+    winners = indices((values == lowest[group]) & (values < to_beat[group]))
+    # Of tied winners take one: writing two to the same row at once could blend them.
+    chosen = torch.full_like(to_beat, -1, dtype=torch.long)
+    chosen.scatter_reduce_(0, group[winners], winners, "amax")
+    return chosen[chosen >= 0]
+
+
+def lowest_in_group(group: Tensor, values: Tensor) -> Tensor:
+    """For each entry, the lowest value in its group."""
+    lowest = values.new_full((int(group.max()) + 1,), torch.inf)
+    return lowest.scatter_reduce_(0, group, values, "amin")[group]

@@ -116,8 +116,8 @@ class Region(Rows):
     def distance(self, point: Tensor) -> Tensor:
         return self.threat.norm.size(point - self.origin)
 
-    def project(self, point: Tensor, share: float = 1.0) -> Tensor:
-        """The nearest allowed point. `share` shrinks a ball other than Linf's."""
+    def project(self, point: Tensor, share: Tensor | float = 1.0) -> Tensor:
+        """The nearest allowed point. `share` scales a ball other than Linf's."""
         threat, origin = self.threat, self.origin
         if threat.eps is None or threat.norm is LINF:
             return self.clip(point)
@@ -126,7 +126,7 @@ class Region(Rows):
             kept = threat.norm.project(change, self.eps.expand(len(origin)), low, high)
             return torch.where(kept == 0, origin, self.clip(point))
         change, low, high = (threat.relative(p - origin) for p in (point, self.lower, self.upper))
-        radius = origin.new_full((len(origin),), share)
+        radius = origin.new_ones(len(origin)) * share
         change = threat.norm.project(change, radius, low.nan_to_num_(), high.nan_to_num_())
         return torch.addcmul(origin, change, self.eps)
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from safetensors.torch import load_file
-from torch import nn
+from torch import Tensor, nn
 
 FOLDER = Path(__file__).parent / "assets"
 DIGITS = FOLDER / "digits.npz"
@@ -29,6 +29,16 @@ def undefended() -> nn.Module:
 
 def adversarially_trained() -> nn.Module:
     return _trained("adversarially_trained")
+
+
+def masked() -> nn.Module:
+    """The undefended net behind a step that changes little but has no gradient."""
+    return nn.Sequential(_FewerGreys(), undefended())
+
+
+class _FewerGreys(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return (x * 31).round() / 31
 
 
 def _trained(name: str) -> nn.Module:

@@ -7,15 +7,20 @@ from brinkline.core.errors import InputError
 
 @dataclass(frozen=True)
 class Effort:
-    passes: int  # the most that the race may spend after scouting, per standing row
+    # The most that the race may spend after scouting, per standing row, on each kind of loss.
+    smooth_passes: int
+    rugged_passes: int
     rounds: int
     width: int  # classes kept in the race, per row
+    least_reach: float  # a search that breaks nothing and closes less than this retires
+    queries: int  # per standing row, where gradients fail
+    draws: int  # multiplies the draws behind each step on a random model
 
 
 EFFORTS = {
-    "quick": Effort(passes=100, rounds=3, width=4),
-    "standard": Effort(passes=600, rounds=8, width=10),
-    "thorough": Effort(passes=5000, rounds=24, width=20),
+    "quick": Effort(30, 150, rounds=2, width=4, least_reach=0.2, queries=500, draws=1),
+    "standard": Effort(150, 420, rounds=6, width=10, least_reach=0.08, queries=5000, draws=1),
+    "thorough": Effort(1500, 6000, rounds=18, width=20, least_reach=0, queries=20000, draws=5),
 }
 
 

@@ -9,11 +9,11 @@ from brinkline.attacks.descent import Scout
 from brinkline.core import randomness
 from brinkline.core.goal import ANY_CLASS
 from brinkline.core.judge import Judge
-from brinkline.core.rows import Rows, indices
-from brinkline.search.loop import run
+from brinkline.core.rows import Rows, group_records, indices, lowest_in_group
+from brinkline.search.loop import Outcome, run
 from brinkline.search.rule import Jobs
 
-_SCOUT = Scout(steps=8, first_length=1.0)
+_SCOUT = Scout(steps=8, lengths=(0.8, 0.8), momentum=0.5, gives_up_from=1)
 # With more wrong classes than this, random probes tell which are worth a gradient.
 _FEW_CLASSES = 24
 _PROBES = 32
@@ -32,12 +32,28 @@ class Field(Rows):
     def __len__(self) -> int:
         return len(self.row)
 
+    def started_from(self, clean_gap: Tensor) -> None:
+        self.clean_gap, self.gap = clean_gap, self.gap.fmin(clean_gap)
+
     def joined(self, other: "Field") -> "Field":
         pairs = zip(vars(self).values(), vars(other).values(), strict=True)
         return Field(*(torch.cat(pair) for pair in pairs))
 
     def standing(self, judge: Judge) -> "Field":
         return self.take(indices(~judge.success[self.row]))
+
+    def improve(self, pairs: Tensor, outcome: Outcome) -> None:
+        better = group_records(pairs, outcome.score, self.gap)
+        self.point[pairs[better]] = outcome.point[better]
+        self.gap[pairs[better]] = outcome.score[better]
+
+    def progress(self) -> tuple[Tensor, Tensor]:
+        """Per pair: how much of a gap is usually closed, and whether its row fell far short."""
+        closed = self.clean_gap - self.gap
+        own = -lowest_in_group(self.row, -closed)
+        typical = own.median()
+        floor = (1e-3 * self.clean_gap.median()).clamp_min(1e-30)
+        return ((own + typical) / 2).clamp_min(floor), own <= typical / 4
 
     def rank_in_row(self) -> Tensor:
         """0 for each row's runner with the smallest gap, 1 for the next, and so on."""
@@ -48,25 +64,29 @@ class Field(Rows):
         return torch.empty_like(rank).index_copy_(0, order, rank)
 
 
-def scout(judge: Judge, clean_logits: Tensor, width: int) -> Field:
+def scout(judge: Judge, width: int) -> Field:
     """Try every class that could be reached, and keep each standing row's `width` nearest."""
-    problem, wanted = judge.problem, judge.problem.goal.wanted
-    defended = clean_logits.masked_fill(wanted, -torch.inf).amax(1, keepdim=True)
-    gaps = (defended - clean_logits).nan_to_num().masked_fill(~wanted, torch.inf).to(problem.x)
+    problem, wanted, rows = judge.problem, judge.problem.goal.wanted, judge.standing()
 
-    def send(rows: Tensor, aim: Tensor, clean_gap: Tensor) -> Field:
+    def send(rows: Tensor, aim: Tensor) -> Field:
         outcome = run(_SCOUT, judge, Jobs.on(problem, rows, aim))
-        return Field(rows, aim, clean_gap, outcome.score.fmin(clean_gap), outcome.point)
+        return Field(rows, aim, outcome.score, outcome.score, outcome.point).standing(judge)
 
-    rows = judge.standing()
-    field = send(rows, torch.full_like(rows, ANY_CLASS), gaps[rows].amin(1)).standing(judge)
+    field = send(rows, torch.full_like(rows, ANY_CLASS))
+    if len(field) == 0:
+        return field
+    clean_logits = problem.x.new_zeros(wanted.shape)
+    clean_logits[field.row] = problem.surrogate.scores(problem.x[field.row]).to(clean_logits)
+    defended = clean_logits.masked_fill(wanted, -torch.inf).amax(1, keepdim=True)
+    gaps = (defended - clean_logits).nan_to_num().masked_fill(~wanted, torch.inf)
+    field.started_from(gaps[field.row].amin(1))
     rivals = int(wanted[0].sum())
-    if rivals == 1 or len(field) == 0:
+    if rivals == 1:
         return field
     many = rivals > _FEW_CLASSES
     sensitivity = _sensitivity(judge, clean_logits) if many else torch.ones_like(gaps)
     effort = gaps / sensitivity
-    reach = torch.zeros_like(effort[:, 0]) if many else torch.full_like(effort[:, 0], torch.inf)
+    reach = torch.full_like(judge.distance, 0 if many else torch.inf)
     limit = torch.full_like(reach, torch.inf)
     while True:
         nearest, aims = effort.topk(min(width, rivals), largest=False)
@@ -74,10 +94,11 @@ def scout(judge: Judge, clean_logits: Tensor, width: int) -> Field:
         rank, rows = ((nearest < limit[:, None]) & ~judge.success[:, None]).T.nonzero().unbind(1)
         if len(rows) == 0:
             return field
-        aim = aims[rows, rank]
-        wave = send(rows, aim, gaps[rows, aim])
-        effort[rows, aim] = torch.inf
-        reach.scatter_reduce_(0, rows, (wave.clean_gap - wave.gap) / sensitivity[rows, aim], "amax")
+        effort[rows, aims[rows, rank]] = torch.inf
+        wave = send(rows, aims[rows, rank])
+        wave.started_from(gaps[wave.row, wave.aim])
+        closed = (wave.clean_gap - wave.gap) / sensitivity[wave.row, wave.aim]
+        reach.scatter_reduce_(0, wave.row, closed, "amax")
         limit = _PROBE_SLACK * reach
         field = field.joined(wave).standing(judge)
         field = field.take(indices(field.rank_in_row() < width))

@@ -61,19 +61,32 @@ class Stored:
 class Result(Stored):
     """An evaluation."""
 
-    correct: Tensor  # the model's answer on the clean row is right
-    broken: Tensor  # wrong when clean, or a checked example exists
-    certified: Tensor
+    # The chance of a right answer, clean and under attack: 0 or 1, unless the model is random.
+    clean_chance: Tensor
+    robust_chance: Tensor
     kind = "evaluation"
 
     @property
+    def correct(self) -> Tensor:
+        return self.clean_chance > 0.5
+
+    @property
+    def broken(self) -> Tensor:
+        """Wrong when clean, or a checked example exists."""
+        return self.robust_chance <= 0.5
+
+    @property
+    def certified(self) -> Tensor:
+        return torch.zeros_like(self.broken)
+
+    @property
     def clean_accuracy(self) -> float:
-        return _share(self.correct)
+        return _share(self.clean_chance)
 
     @property
     def robust_accuracy(self) -> float:
         """What the attacks left standing: an upper bound on the truth."""
-        return _share(~self.broken)
+        return _share(self.robust_chance)
 
     @property
     def robust_interval(self) -> tuple[float, float]:
@@ -161,5 +174,5 @@ def load(folder: str | PathLike[str]) -> Result | Found:
         raise InputError(f"the result in {folder} is damaged: {error!r}") from error
 
 
-def _share(mask: Tensor) -> float:
-    return int(mask.sum()) / len(mask)
+def _share(per_row: Tensor) -> float:
+    return float(per_row.double().sum()) / len(per_row)

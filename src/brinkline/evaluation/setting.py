@@ -9,6 +9,7 @@ from typing import Any, TypedDict, Unpack
 import torch
 from torch import Tensor
 
+from brinkline.adapt.eot import vote_shares
 from brinkline.core import randomness
 from brinkline.core.errors import InputError
 from brinkline.core.findings import Finding
@@ -20,7 +21,7 @@ from brinkline.evaluation.surrogate import build_surrogate
 from brinkline.inputs import probes
 from brinkline.inputs.arguments import read_count, read_device, read_goal, read_normalisation
 from brinkline.inputs.borrowing import first_weight, in_eval_mode, on_device, own_process_state
-from brinkline.inputs.classifier import Classifier, Scores
+from brinkline.inputs.classifier import Classifier, Logits, Scores
 from brinkline.inputs.data import read_data
 from brinkline.inputs.layout import Layout, find_layout
 from brinkline.inputs.loading import load_model
@@ -30,6 +31,7 @@ from brinkline.inputs.threat import read_threat
 # Rows are attacked a part at a time, so that working memory does not grow with the data.
 _PART_VALUES = 1 << 21
 _PART_ROWS = (8, 1024)
+_VOTES = 32
 
 
 class Common(TypedDict, total=False):
@@ -51,6 +53,8 @@ class Common(TypedDict, total=False):
 class Setting:
     whole: Problem  # its rows stay on the CPU
     network: Callable[..., Any]
+    single_draw: Model  # for a random model, whole.model is a vote among many of these
+    logits: Logits  # what the surrogate calls
     layout: Layout
     device: torch.device
     is_random: bool
@@ -137,7 +141,11 @@ def _read_setting(
     is_random = probes.is_random(judged, sample)
     if not is_random:
         probes.check_rows_are_independent(judged, sample, far)
-    surrogate = build_surrogate(classifier, reader, meter, sample, batch_size)
+    logits, surrogate = build_surrogate(classifier, reader, meter, sample, batch_size)
     key = randomness.row_keys(options.get("seed", 0), len(x))
-    whole = Problem(x, goal, key, threat, judged, surrogate)
-    return Setting(whole, network, layout, device, is_random, findings, options, started)
+    whole = Problem(
+        x, goal, key, threat, vote_shares(judged, _VOTES) if is_random else judged, surrogate
+    )
+    return Setting(
+        whole, network, judged, logits, layout, device, is_random, findings, options, started
+    )

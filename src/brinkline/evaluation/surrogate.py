@@ -1,28 +1,36 @@
 """Choose the model that the searches run on."""
 
+from contextlib import suppress
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from brinkline.core.errors import InputError
 from brinkline.core.model import Meter, Model
 from brinkline.inputs.classifier import Classifier, Logits, gives_gradients
 from brinkline.inputs.outputs import Reader
-from brinkline.search.cheap_passes import faster_copies, fitting_batch_size
+from brinkline.search.cheap_passes import faster_copies, fitting_batch_size, keep_freed_memory
 
 
 def build_surrogate(
     classifier: Classifier, reader: Reader, meter: Meter, sample: Tensor, batch_size: int | None
-) -> Model:
+) -> tuple[Logits, Model]:
     """The fastest copy that agrees with the user's network, or else that network itself."""
     chosen = Logits(classifier, reader)
-    for network in faster_copies(classifier.network):
+
+    def try_out(network: nn.Module) -> None:
+        with suppress(InputError):
+            Model(classifier.with_network(network), meter).scores(sample[:1])
+
+    for network in faster_copies(classifier.network, try_out):
         candidate = classifier.with_network(network)
         if _agrees(candidate, classifier, meter, sample):
             chosen = Logits(candidate, reader)
             break
     surrogate = Model(chosen, meter, gives_gradients(chosen, sample[:1], meter))
     meter.batch_size = batch_size or fitting_batch_size(surrogate, sample[:1])
-    return surrogate
+    keep_freed_memory()
+    return chosen, surrogate
 
 
 def _agrees(candidate: Classifier, original: Classifier, meter: Meter, sample: Tensor) -> bool:

@@ -54,6 +54,8 @@ def read_goal(y: Tensor, targets: Any, reject: Any, reader: Reader, limit: int |
             )
     if targets is None:
         return Goal.avoid(y, reader.columns, reject)
+    if isinstance(targets, str):
+        raise InputError(f"the target must be a class index, not {targets!r}")
     given = as_tensor(targets, "targets")
     target = read_classes(
         given.reshape(1).expand(len(y)) if given.numel() == 1 else given, "target"

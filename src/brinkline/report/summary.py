@@ -10,8 +10,8 @@ def summary(result: Stored) -> str:
     if isinstance(result, Result):
         low, high = result.robust_interval
         lines += [
-            ("Clean accuracy", _count(int(result.correct.sum()), len(result))),
-            ("Under attack", _count(int((~result.broken).sum()), len(result))),
+            ("Clean accuracy", _count(result.clean_accuracy * len(result), len(result))),
+            ("Under attack", _count(result.robust_accuracy * len(result), len(result))),
             ("95% interval", f"{low:.2%} to {high:.2%}"),
         ]
     if isinstance(result, Found):
@@ -32,8 +32,8 @@ def summary(result: Stored) -> str:
     return "\n".join(f"{name:<16}{text}" for name, text in lines)
 
 
-def _count(part: int, whole: int) -> str:
-    return f"{part / whole:.2%} ({part:,} of {whole:,})"
+def _count(part: float, whole: int) -> str:
+    return f"{part / whole:.2%} ({part:,.0f} of {whole:,})"
 
 
 def _curve(result: Distances) -> str:

@@ -12,18 +12,22 @@ import torch
 from torch import Tensor, nn
 
 from brinkline.core.model import Model
+from brinkline.search.folding import fold_batch_norms
 from brinkline.search.strided import speed_up_backward
 
-_CPU_BATCH_BYTES = 24 << 20  # about what stays in a processor's last cache
-_CPU_BATCH_ROWS = (4, 512)
-_GPU_BATCH_ROWS = (4, 4096)
+_CPU_BATCH_BYTES = 12 << 20  # about what stays in a processor's last cache
+_CPU_MOST_BYTES = 512 << 20
+_CPU_BATCH_ROWS = (16, 512)  # with fewer, each call's fixed cost shows
+_GPU_MOST_ROWS = 4096
 
 
-def faster_copies(network: Callable[..., Any]) -> Iterator[nn.Module]:
-    """Candidates, the fastest first. The caller checks each against the original."""
+def faster_copies(
+    network: Callable[..., Any], try_out: Callable[[nn.Module], object]
+) -> Iterator[nn.Module]:
+    """Candidates, the fastest first, for the caller to check. `try_out` runs one on a sample."""
     if not isinstance(network, nn.Module):
         return
-    for memory_format in (torch.channels_last, torch.contiguous_format):
+    for folds, channels_last in ((True, True), (True, False), (False, True), (False, False)):
         try:
             twin = copy.deepcopy(network).requires_grad_(False)
         except Exception:  # modules may hold anything, such as locks and open files
@@ -31,9 +35,12 @@ def faster_copies(network: Callable[..., Any]) -> Iterator[nn.Module]:
         for tensor in (*twin.parameters(), *twin.buffers()):
             if tensor.dtype in (torch.float16, torch.bfloat16):
                 tensor.data = tensor.data.float()  # half-precision gradients underflow
+        if folds:
+            fold_batch_norms(twin, try_out)
         for layer in twin.modules():
             if type(layer) is nn.Conv2d:
-                layer.weight.data = layer.weight.data.to(memory_format=memory_format)
+                if channels_last:
+                    layer.weight.data = layer.weight.data.to(memory_format=torch.channels_last)
                 speed_up_backward(layer)
         yield twin
 
@@ -49,11 +56,20 @@ def fitting_batch_size(model: Model, row: Tensor) -> int:
 
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda kept: kept):
         model(row.clone().requires_grad_(model.differentiable))
-    # The search's own state is about eight arrays the size of a row.
-    row_bytes = sum(kept.values()) + 8 * row.nbytes
+    row_bytes = sum(kept.values()) + 3 * row.nbytes
     if row.is_cuda:
         budget = torch.cuda.get_device_properties(row.device).total_memory // 8
-        least, most = _GPU_BATCH_ROWS
-    else:
-        budget, (least, most) = _CPU_BATCH_BYTES, _CPU_BATCH_ROWS
-    return min(max(int(budget // row_bytes), least), most)
+        return max(1, min(int(budget) // row_bytes, _GPU_MOST_ROWS))
+    least, most = _CPU_BATCH_ROWS
+    return max(
+        1, min(max(_CPU_BATCH_BYTES // row_bytes, least), most, _CPU_MOST_BYTES // row_bytes)
+    )
+
+
+def keep_freed_memory() -> None:
+    """Spare each step the page faults of getting its activations back from the system.
+
+    glibc keeps up to twice the largest block that was ever freed, for blocks up to 32 MiB: see
+    M_MMAP_THRESHOLD in mallopt(3). Elsewhere this does nothing.
+    """
+    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")

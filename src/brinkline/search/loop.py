@@ -90,7 +90,8 @@ class _Loop(Generic[S]):
             best.point.index_copy_(0, better, state.point.index_select(0, better))
             best.score[better] = score[better]
         if self.keep is Keep.FIRST_BREAK:
-            fooled = indices(seen.fooled)
+            # The judge must hear of NaN outputs too, or they would pass for robustness.
+            fooled = indices(seen.fooled | seen.gap.isnan())
             self.judge.submit(batch.row[fooled], state.point[fooled])
         finished = self.rule.advance(state, batch, seen)
         batch.step = batch.step + 1
@@ -112,6 +113,9 @@ class _Loop(Generic[S]):
             loss, gradient = rule.loss(state, batch, logits), logits.new_empty(0)
         fooled = batch.goal.margin(logits) < -(rounding_noise(logits) + rule.confidence)
         gap = batch.goal.margin(logits, batch.aim).to(state.point.dtype)
+        strays = rule.strays(state, batch)
+        if strays is not None:
+            gap, fooled = gap.masked_fill(strays, torch.inf), fooled & ~strays
         return Seen(logits, loss, gradient, gap, fooled)
 
     def _retire(self, running: _Running[S], finished: Tensor) -> None:

@@ -96,6 +96,10 @@ class Rule(ABC, Generic[S]):
         """Per job, how far to smooth the activations' slopes; None for the true gradient."""
         return None
 
+    def strays(self, state: S, batch: Batch) -> Tensor | None:
+        """Which jobs now probe outside the ball on purpose, so that what they see cannot count."""
+        return None
+
     @abstractmethod
     def advance(self, state: S, batch: Batch, seen: Seen) -> Tensor:
         """Update `state`, its next point included, and say which jobs are finished."""

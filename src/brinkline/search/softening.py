@@ -14,10 +14,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from brinkline.core.graft import graft
 from brinkline.core.model import Model
 from brinkline.core.rows import per_row
 
 _RELUS = {F.relu, torch.relu, Tensor.relu, torch.relu_, Tensor.relu_}
+_RELUS |= {torch.ops.aten.relu.default, torch.ops.aten.relu_.default}  # in exported programs
 _OTHERS = {
     *(F.leaky_relu, F.prelu, F.relu6, F.hardtanh, F.elu, F.celu, F.selu, F.threshold),
     *(F.gelu, F.silu, F.mish, F.softplus, F.hardswish, F.hardsigmoid),
@@ -45,6 +47,8 @@ class _Softened(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if func is F.max_pool2d and self._applies(args, kwargs):
+            return self._max_pool(*args, **kwargs)
         if not ((func in _RELUS or func in _OTHERS) and self._applies(args, kwargs)):
             return func(*args, **kwargs)
         z, rest = args[0], args[1:]
@@ -58,6 +62,21 @@ class _Softened(TorchFunctionMode):
                 slope = above.sub_(below).div_(4 * width)
         return _WithSlope.apply(z, slope, lambda z: func(z, *rest, **kwargs))
 
+    def _max_pool(
+        self, z: Tensor, kernel_size: Any, stride: Any = None, padding: Any = 0, **rest: Any
+    ) -> Tensor:
+        """Some of the gradient goes to the units that lost, as it would under an average."""
+        exact = F.max_pool2d(z, kernel_size, stride, padding, **rest)
+        mean = F.avg_pool2d(z, kernel_size, stride, padding, rest.get("ceil_mode", False))
+        if mean.shape != exact.shape:
+            return exact
+        share = per_row((3 * self._softness_of(z)).clamp_max(1).to(z.dtype), z)
+        return graft(exact, torch.lerp(exact, mean, share))
+
+    def _softness_of(self, z: Tensor) -> Tensor:
+        # Some nets fold patches or crops into the batch.
+        return self.softness.repeat_interleave(len(z) // len(self.softness))
+
     def _applies(self, args: Any, kwargs: dict[str, Any]) -> bool:
         if not (args and isinstance(args[0], Tensor) and args[0].requires_grad):
             return False
@@ -67,16 +86,14 @@ class _Softened(TorchFunctionMode):
         return bool(args[0].ndim > 1 and len(args[0]) % len(self.softness) == 0)
 
     def _width(self, z: Tensor) -> Tensor:
-        # Some nets fold patches or crops into the batch.
-        softness = self.softness.repeat_interleave(len(z) // len(self.softness))
-        size = z.abs().mean(list(range(1, z.ndim)))
-        return per_row((size * softness).clamp_min(1e-20).to(z.dtype), z)
+        size = torch.linalg.vector_norm(z, 1, list(range(1, z.ndim))) / z[0].numel()
+        return per_row((size * self._softness_of(z)).clamp_min(1e-20).to(z.dtype), z)
 
 
 class _WithSlope(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, z: Tensor, slope: Tensor, activate: Callable[[Tensor], Tensor]) -> Tensor:
-        ctx.save_for_backward(slope)
+        ctx.slope = slope
         output = activate(z)
         if output is z:
             ctx.mark_dirty(z)
@@ -84,4 +101,5 @@ class _WithSlope(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.saved_tensors[0] * gradient, None, None
+        slope, ctx.slope = ctx.slope, None  # spent: its memory becomes the answer
+        return slope.mul_(gradient), None, None

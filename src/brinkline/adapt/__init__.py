@@ -1,0 +1,1 @@
+"""Diagnosing masked gradients, and the remedies."""

@@ -1,0 +1,143 @@
+"""The command line, and the folders that it writes."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from models import linear_model, rows_for, truly_broken
+
+import brinkline as bl
+from brinkline.cli.main import main
+
+MODEL = linear_model()
+X, Y = rows_for(MODEL)
+TRUTH = truly_broken(MODEL, X, Y, "linf", 8 / 255)
+EVALUATE = "evaluate net.py:build data.npz --eps 8/255"
+NET = """
+from neighbour import linear_model
+
+def build():
+    return linear_model()
+
+def labels_only():
+    weight, bias = (value.detach().numpy() for value in build().parameters())
+    return lambda x: (x.numpy() @ weight.T + bias).argmax(1)
+
+def fails():
+    raise KeyError("[bold]no weights")
+"""
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "net.py").write_text(NET)
+    (tmp_path / "neighbour.py").write_text("from models import linear_model\n")
+    np.savez("data.npz", x=X, y=Y)
+
+    def run(line):
+        with pytest.raises(SystemExit) as exit_:
+            main(line.split())
+        return exit_.value.code, "".join(capsys.readouterr())
+
+    return run
+
+
+def test_evaluate_prints_and_stores_the_truth(command, tmp_path):
+    status, text = command(f"{EVALUATE} --norm Linf --no-prove --out out")
+
+    standing = int((~TRUTH).sum())
+    assert status == 0
+    assert f"Under attack    {standing / 60:.2%} ({standing} of 60)" in text
+    assert "radius 8/255" in text
+    stored = json.loads((tmp_path / "out/result.json").read_text())
+    assert (stored["format_version"], stored["robust_accuracy"]) == (1, standing / 60)
+    assert (stored["clean_accuracy"], stored["certified_accuracy"]) == (1, None)
+    assert stored["threat"]["eps"] == 8 / 255
+    loaded, direct = bl.load("out"), bl.evaluate(MODEL, (X, Y), eps=8 / 255)
+    assert torch.equal(loaded.adversarial, direct.adversarial)
+    assert torch.equal(loaded.broken, TRUTH)
+    assert loaded.details["fingerprints"] == direct.details["fingerprints"]
+
+
+def test_fingerprints_tell_models_and_data_apart():
+    first, other_model, other_data = (
+        bl.evaluate(model, (X, Y), eps=0, limit=limit).details["fingerprints"]
+        for model, limit in ((MODEL, 9), (linear_model(seed=1), 9), (MODEL, 8))
+    )
+    assert other_data["model"] == first["model"] != other_model["model"]
+    assert other_model["data"] == first["data"] != other_data["data"]
+
+
+@pytest.mark.parametrize(
+    ("line", "status"),
+    [
+        (f"{EVALUATE} --fail-under 0.05", 0),
+        (f"{EVALUATE} --fail-under 0.99", 1),
+        ("evaluate net.py:labels_only data.npz --eps 8/255 --effort quick --fail-under 0.05", 3),
+    ],
+)
+def test_the_gate(command, line, status):
+    assert command(line)[0] == status
+
+
+def test_attack_passes_on_the_methods_options(command):
+    line = "attack net.py:build data.npz --method bim --eps 0.2 --target 2 --limit 20 --out out"
+    assert command(f"{line} --steps 3 --step-size=8/255")[0] == 0
+
+    direct = bl.attack(
+        MODEL, (X, Y), "bim", eps=0.2, targets=2, limit=20, steps=3, step_size=8 / 255
+    )
+    assert torch.equal(bl.load("out").adversarial, direct.adversarial)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("evaluate net.py:build none.npz --eps 0.1", "none.npz does not exist"),
+        ("evaluate net.py:biuld data.npz --eps 0.1", "it defines: build, labels_only, fails"),
+        ("evaluate net.py:fails data.npz --eps 0.1", "KeyError: '[bold]no weights'"),
+        ("evaluate net.py:build data.npz --eps 8/0", "must be a number"),
+        (f"{EVALUATE} --bounds 0,0.5", "outside the bounds"),
+        (f"{EVALUATE} --fail-under 45", "a share from 0 to 1"),
+        (f"{EVALUATE} --target cat", "class index"),
+        (f"{EVALUATE} --out net.py", "cannot write to the folder"),
+        ("attack net.py:build data.npz --method pgd --eps 0.1 --steps", "--name value"),
+    ],
+)
+def test_bad_input_exits_with_2(command, line, cause):
+    status, text = command(line)
+    assert status == 2
+    assert cause in text
+
+
+def test_only_an_earlier_result_is_overwritten(command, tmp_path):
+    assert [command(f"{EVALUATE} --out out --limit {rows}")[0] for rows in (9, 5)] == [0, 0]
+    assert len(bl.load("out")) == 5
+    (tmp_path / "result.json").write_text('{"mine": 1}')
+
+    assert command(f"{EVALUATE} --out .")[0] == 2
+    assert (tmp_path / "result.json").read_text() == '{"mine": 1}'
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    (tmp_path / "result.json").write_text('{"format_version": 99}')
+    with pytest.raises(bl.InputError, match="format version 99"):
+        bl.load(tmp_path)
+
+
+def test_the_demo_runs_anywhere(tmp_path):
+    line = [sys.executable, "-m", "brinkline", "demo", "--limit", "100", "--out", "out"]
+    subprocess.run(line, cwd=tmp_path, check=True, capture_output=True)
+
+    undefended, trained, masked = (
+        bl.load(tmp_path / "out" / name)
+        for name in ("undefended", "adversarially-trained", "masked")
+    )
+    assert min(undefended.clean_accuracy, trained.clean_accuracy, masked.clean_accuracy) > 0.95
+    assert max(undefended.robust_accuracy, masked.robust_accuracy) < 0.05
+    assert 0.8 < trained.robust_accuracy < trained.clean_accuracy
+    assert "masked-gradient" in {finding.kind for finding in masked.findings}

@@ -1,0 +1,136 @@
+"""The judge, the loop and the speed-ups, each against a plain reference."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from models import linear_model, rows_for, small_cnn
+from torch import nn
+
+from brinkline.attacks.pgd import ProjectedGradient
+from brinkline.core import randomness
+from brinkline.core.judge import Judge
+from brinkline.core.model import Meter, Model
+from brinkline.core.norms import NORMS
+from brinkline.core.threat import Threat
+from brinkline.evaluation.setting import open_setting
+from brinkline.search.cheap_passes import faster_copies
+from brinkline.search.loop import run
+from brinkline.search.rule import Jobs
+from brinkline.search.softening import softened
+from brinkline.search.strided import speed_up_backward
+
+
+def gradient_of(network, x):
+    x = x.clone().requires_grad_()
+    return torch.autograd.grad(network(x).sin().sum(), x)[0]
+
+
+@given(seed=st.integers(0, 999), norm=st.sampled_from(["linf", "l2"]), eps=st.floats(1e-7, 2))
+def test_admitted_points_are_inside_in_exact_arithmetic(seed, norm, eps):
+    x, point = torch.rand(2, 8, 50, generator=torch.Generator().manual_seed(seed))
+    threat = Threat(NORMS[norm], torch.tensor(eps, dtype=torch.float64), *torch.tensor([0.0, 1.0]))
+
+    admitted = threat.admit(x, 3 * point - 1)
+
+    assert (NORMS[norm].size(admitted.double() - x.double()) <= eps).all()
+    assert threat.allows(x, admitted).all()
+    assert not threat.allows(x, x + 1.01 * eps + 1e-6).any()
+
+
+def test_the_judge_believes_only_the_model_inside_the_ball():
+    model = nn.Linear(1, 2)
+    with torch.no_grad():
+        model.weight.copy_(torch.tensor([[0.0], [1.0]]))
+        model.bias.copy_(torch.tensor([0.0, -0.3999]))
+    data = (torch.tensor([[0.1], [0.05], [0.2]]), torch.zeros(3))
+    with open_setting(model, data, "linf", 0.3) as setting:
+        judge = Judge(setting.whole)
+        points = torch.tensor([[0.1 + 0.3], [0.9], [torch.nan], [0.45], [0.42]])
+        verdicts = judge.submit(torch.tensor([0, 1, 2, 2, 2]), points)
+
+    assert verdicts.tolist() == [True, False, False, True, True]
+    assert judge.distance.tolist() == pytest.approx([0.3, torch.inf, 0.22])
+    assert judge.adversarial.flatten().tolist() == pytest.approx([0.4, 0.05, 0.42])
+
+
+def test_random_numbers_follow_the_key_and_are_uniform():
+    keys = randomness.row_keys(7, 4000)
+    draws = randomness.uniform(keys, [6])
+
+    assert torch.equal(randomness.uniform(keys[5:9], [6]), draws[5:9])
+    assert not torch.equal(randomness.uniform(randomness.row_keys(8, 4000), [6]), draws)
+    assert (draws.histc(10, 0, 1) / draws.numel() - 0.1).abs().max() < 0.01
+    assert (draws.T.corrcoef() - torch.eye(6)).abs().max() < 0.06
+
+
+@given(
+    kernel=st.tuples(st.integers(1, 7), st.integers(1, 7)),
+    stride=st.integers(2, 4),
+    padding=st.sampled_from([0, 1, (3, 2), "valid"]),
+    size=st.tuples(st.integers(7, 12), st.integers(7, 12)),
+)
+def test_the_strided_backward_equals_the_stock_one(kernel, stride, padding, size):
+    torch.manual_seed(0)
+    stock = nn.Conv2d(3, 5, kernel, stride, padding).requires_grad_(False)
+    fast, x = copy.deepcopy(stock), torch.randn(2, 3, *size)
+    speed_up_backward(fast)
+
+    assert "forward" in vars(fast)
+    torch.testing.assert_close(gradient_of(fast, x), gradient_of(stock, x))
+
+
+def test_the_fastest_copy_folds_batch_norms_and_keeps_the_function():
+    model, x = small_cnn(), torch.rand(4, 3, 8, 8)
+    model[1].running_var.fill_(4)
+    twin = next(faster_copies(model, lambda network: network(x)))
+
+    assert not torch.allclose(twin[0].weight, model[0].weight)
+    torch.testing.assert_close(twin(x), model(x))
+    torch.testing.assert_close(gradient_of(twin, x), gradient_of(model, x))
+
+
+def test_a_fold_that_would_change_the_function_is_not_used():
+    class Reuses(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net = small_cnn()
+            self.net[1].running_var.fill_(9)
+
+        def forward(self, x):
+            features = self.net[0](x)
+            return self.net[2:](self.net[1](features) + features)
+
+    model = Reuses()
+    x, y = rows_for(model, rows=4, shape=(3, 8, 8))
+    with open_setting(model, (x, y), "linf", 0.1) as setting:
+        torch.testing.assert_close(setting.whole.surrogate.scores(x), model(x))
+
+
+@pytest.mark.parametrize(
+    "activation",
+    [F.relu, torch.relu_, nn.ReLU(inplace=True), nn.ReLU6(inplace=True), lambda z: z.clamp(min=0)],
+)
+def test_softening_keeps_the_values_and_revives_dead_units(activation):
+    x = torch.tensor([[-0.1, -0.2, 0.5, 3.0]])
+    plain = Model(lambda x: activation(x.clone()), Meter(1))
+
+    values, _, gradient = softened(plain, torch.tensor([0.3])).gradient(x, lambda z: z.sum(1))
+
+    assert torch.equal(values, x.relu())
+    assert 0 < gradient[0, 1] < gradient[0, 0] < 0.5 < gradient[0, 2] < gradient[0, 3] <= 1.0001
+
+
+def test_the_batch_stays_full_while_jobs_wait():
+    model, sizes = linear_model(), []
+    x, y = rows_for(model, rows=200)
+    model.register_forward_hook(lambda _, given, out: sizes.append(len(out) * out.requires_grad))
+    with open_setting(model, (x, y), "linf", 0.04, batch_size=8) as setting:
+        sizes.clear()
+        rule = ProjectedGradient(steps=5)
+        run(rule, Judge(setting.whole), Jobs.on(setting.whole, setting.whole.all_rows()))
+
+    assert set([size for size in sizes if size][:-5]) == {8}
