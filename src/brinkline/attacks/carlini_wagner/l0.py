@@ -20,9 +20,11 @@ from brinkline.core.norms import L0
 from brinkline.core.rows import indices, per_row
 from brinkline.search.rule import Batch, Seen
 
-_FIRST_FROZEN_SHARE = 0.4  # halved by each failure
+_FIRST_FROZEN_SHARE = 0.4
+_CAUTION = 0.7  # each failure shrinks the frozen share by this
 _THAWED_SHARE = 0.15
 _FEW_PIXELS = 50
+_SOFT_FAILURES = 12  # after this many, the gradients are as sharp as they get
 
 
 @dataclass
@@ -78,6 +80,8 @@ class PaperL0(Descent[_Freezing]):
 class _Thawing(_Masked):
     fewest: Tensor  # pixels in the sparsest success
     failures: Tensor
+    misses: Tensor  # failures since the sparsest success
+    to_beat: Tensor  # a shortfall below this shows that the round is getting somewhere
 
 
 @dataclass
@@ -87,14 +91,14 @@ class FastL0(FastDescent[_Thawing]):
     A failed round thaws the frozen pixels that promise most, and later rounds freeze fewer.
     """
 
-    steps: int = 8
+    steps: int = 3  # without progress, before a round fails
     rate: float = 0.3
     box: BoxName = "projected"
-    searches: int = 10  # the failed rounds that end the search
+    searches: int = 6  # failed rounds in a row that end the search
     last_softness = 0.05
 
     def scout(self) -> Self:
-        return replace(self, steps=min(self.steps, 4), searches=min(self.searches, 2))
+        return replace(self, steps=min(self.steps, 2), searches=min(self.searches, 2))
 
     def start(self, batch: Batch, given: Tensor | None) -> _Thawing:
         return _Thawing(
@@ -102,39 +106,50 @@ class FastL0(FastDescent[_Thawing]):
             free=torch.ones_like(batch.region.origin),
             fewest=filled(batch, math.inf),
             failures=filled(batch, 0),
+            misses=filled(batch, 0),
+            to_beat=filled(batch, math.inf),
         )
 
     def _progress(self, state: _Thawing) -> Tensor:
-        return state.failures / self.searches
+        return (state.failures / _SOFT_FAILURES).clamp_max(1)
 
     def advance(self, state: _Thawing, batch: Batch, seen: Seen) -> Tensor:
-        origin, norm = batch.region.origin, _counter(batch)
-        probed = state.point
-        free_count = norm.size(state.free)
+        origin, norm, probed = batch.region.origin, _counter(batch), state.point
         # Many pixels have to move only a little each.
-        rate = per_row(self.rate * (_FEW_PIXELS / free_count).sqrt().clamp_max(1), origin)
-        self._descend(state, batch, seen.gradient, rate * span(batch.region))
-        failed = ~seen.fooled & (state.age >= self.steps)
-        state.failures = state.failures + failed
-        state.age = state.age.masked_fill(seen.fooled | failed, 0)
+        rate = self.rate * (_FEW_PIXELS / norm.size(state.free)).sqrt().clamp_max(1)
+        self._descend(state, batch, seen.gradient, per_row(rate, origin) * span(batch.region))
+        failed = self._has_stalled(state, seen)
+        state.failures, state.misses = state.failures + failed, state.misses + failed
         solved, stuck = indices(seen.fooled), indices(failed & state.fewest.isfinite())
         if len(solved):
             changed = norm.size(probed[solved] - origin[solved])
+            state.misses[solved] *= changed >= state.fewest[solved]
             state.fewest[solved] = changed.minimum(state.fewest[solved])
-            frozen = (_FIRST_FROZEN_SHARE * 0.5 ** state.failures[solved] * changed).ceil()
+            share = _FIRST_FROZEN_SHARE * _CAUTION ** state.failures[solved]
+            kept = changed - (share * changed).ceil().clamp_min(1)
             gain = (origin[solved] - state.point[solved]) * seen.gradient[solved]
-            state.free[solved] = _best(
-                norm, gain, state.free[solved], changed - frozen.clamp_min(1)
-            )
+            state.free[solved] = _best(norm, gain, state.free[solved], kept)
         if len(stuck):
             region, gradient = batch.region.take(stuck), seen.gradient[stuck]
             farthest = region.clip(region.origin - gradient.sign() * span(region))
-            promise = (region.origin - farthest) * gradient
+            promise, free = (region.origin - farthest) * gradient, state.free[stuck]
             # The count varies, so that the search does not go round in a circle.
-            count = (_THAWED_SHARE * free_count[stuck]).ceil() + state.failures[stuck] % 3
-            state.free[stuck] += _best(norm, promise, 1 - state.free[stuck], count)
+            count = (_THAWED_SHARE * norm.size(free)).ceil() + state.failures[stuck] % 3
+            state.free[stuck] = free + _best(norm, promise, 1 - free, count)
         self._move_to(state, batch, torch.lerp(origin, state.point, state.free))
-        return (state.failures >= self.searches) | (state.fewest <= 1)
+        return (state.misses >= self.searches) | (state.fewest <= 1)
+
+    def _has_stalled(self, state: _Thawing, seen: Seen) -> Tensor:
+        """Which rounds fail now. One that succeeds or fails makes way for the next."""
+        shortfall = (seen.gap + self.confidence).clamp_min(0)
+        gained = shortfall < state.to_beat
+        failed = ~seen.fooled & ~gained & (state.age >= self.steps)
+        over = seen.fooled | failed
+        state.to_beat = torch.where(gained, 0.9 * shortfall, state.to_beat).masked_fill(
+            over, math.inf
+        )
+        state.age = state.age.masked_fill(gained | over, 0)
+        return failed
 
 
 def _best(norm: L0, worth: Tensor, among: Tensor, count: Tensor) -> Tensor:
