@@ -1,0 +1,176 @@
+"""L-BFGS, DeepFool, JSMA, the smallest radii, FMN and Swap, and what spares PGD and Square."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from models import Wrapped, linear_model, rows_for, small_cnn
+from optima import smallest_change, smallest_change_to
+from torch import nn
+
+import brinkline as bl
+from brinkline.attacks.jsma import best_pair
+
+MODEL, TWO_CLASSES = linear_model(), linear_model(classes=2)
+X, Y = rows_for(MODEL, 12)
+TARGETS = (Y + 1) % 5
+METHODS = ["lbfgs", "deepfool", "jsma", "fgsm-min", "bim-min", "fmn", "swap"]
+
+
+@pytest.mark.parametrize(
+    ("method", "norm", "slack"),
+    [
+        ("fgsm-min", "linf", 0.01),
+        ("bim-min", "linf", 0.02),
+        ("bim-min", "l2", 0.02),
+        ("deepfool", "l2", 0.03),
+        ("deepfool", "linf", 0.03),
+        ("lbfgs", "l2", 0.03),
+        ("fmn", "l2", 0.01),
+        ("fmn", "linf", 0.01),
+        ("fmn", "l1", 0.01),
+        ("swap", "l0", 0),
+    ],
+)
+def test_two_linear_classes_get_their_optimum(method, norm, slack):
+    x, y = rows_for(TWO_CLASSES, 12)
+    found = bl.attack(TWO_CLASSES, (x, y), method, norm=norm)
+    ratio = found.distance / smallest_change(TWO_CLASSES, x, y, norm)
+    assert ratio.min() > 0.9999
+    assert ratio.max() <= 1 + slack
+
+
+def test_deepfool_heads_for_the_nearest_of_many_classes():
+    found = bl.attack(MODEL, (X, Y), "deepfool")
+    assert (found.distance < 1.03 * smallest_change(MODEL, X, Y, "l2")).all()
+
+
+@pytest.mark.parametrize(("method", "norm"), [("lbfgs", "l2"), ("bim-min", "linf")])
+def test_targets_are_reached_near_the_optimum(method, norm):
+    found = bl.attack(MODEL, (X, Y), method, targets=TARGETS)
+    assert torch.equal(MODEL(found.adversarial).argmax(1), TARGETS)
+    assert (found.distance / smallest_change_to(MODEL, X, TARGETS, norm)).median() < 1.1
+
+
+def test_targeted_fgsm_min_matches_a_scan_of_fgsm():
+    found = bl.attack(MODEL, (X, Y), "fgsm-min", targets=TARGETS)
+    x = X.clone().requires_grad_()
+    nn.functional.cross_entropy(MODEL(x), TARGETS).backward()
+    radii = torch.linspace(0, 1, 2001)
+    points = (X[:, None] - radii[:, None] * x.grad.sign()[:, None]).clamp(0, 1)
+    reached = MODEL(points.flatten(0, 1)).argmax(1).view(12, -1) == TARGETS[:, None]
+    smallest = radii.masked_fill(~reached, torch.inf).amin(1)
+    assert found.distance == pytest.approx(smallest, rel=0.01, abs=1e-3)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("scale", [2.0**-14, 2.0**14])
+def test_the_scale_of_the_logits_does_not_matter(method, scale):
+    x, y = rows_for(TWO_CLASSES, 6)
+    plain = bl.attack(TWO_CLASSES, (x, y), method)
+    scaled = bl.attack(Wrapped(TWO_CLASSES, after=lambda logits: scale * logits), (x, y), method)
+    assert scaled.distance == pytest.approx(plain.distance, rel=0.02)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_the_batch_size_does_not_matter(method):
+    model = small_cnn().double()
+    x = torch.rand(3, 3, 8, 8, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    data = (x, model(x).argmax(1))
+    small, large = (bl.attack(model, data, method, batch_size=n) for n in (2, 16))
+    assert large.success.any()
+    assert small.distance == pytest.approx(large.distance, rel=1e-3)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("slope", [0, 1])
+def test_rows_that_cannot_be_fooled_have_no_distance(method, slope):
+    model = Wrapped(TWO_CLASSES, after=lambda logits: slope * logits + torch.tensor([1000, 0]))
+    found = bl.attack(model, (X[:2], torch.tensor([0, 1])), method)
+    assert found.distance.tolist() == [torch.inf, 0]
+    assert torch.equal(found.adversarial, X[:2])
+
+
+@given(seed=st.integers(0, 10**6), kinship=st.sampled_from([-1.0, 0.0, 1.0]))
+def test_the_best_pair_is_that_of_the_full_table(seed, kinship):
+    generator = torch.Generator().manual_seed(seed)
+    # Small whole numbers, for many ties.
+    helps, noise = torch.randint(-8, 9, (2, 5, 30), generator=generator).double()
+    hurts, free = kinship * helps + noise / 4, torch.rand(5, 30, generator=generator) < 0.6
+    table = (helps[:, None] + helps[..., None]).relu() * (hurts[:, None] + hurts[..., None]).relu()
+    table *= free[:, None] & free[..., None] & ~torch.eye(30, dtype=torch.bool)
+    pair, found = best_pair(helps, hurts, free)
+    assert torch.equal(found, table.amax((1, 2)) > 0)
+    assert torch.equal(table[torch.arange(5), *pair.T][found], table.amax((1, 2))[found])
+
+
+@pytest.mark.parametrize(("variant", "raised"), [("z", [0, 1]), ("f", [2, 3])])
+def test_jsma_variants_weigh_logits_or_probabilities(variant, raised):
+    # Values 2 and 3 gain most on class 0, but they raise its logit too, which Z forbids.
+    model = linear_model(features=4, classes=2)
+    with torch.no_grad():
+        model[-1].weight.copy_(torch.tensor([[-1, -1, 2, 2], [1, 1, 6, 6]]))
+        model[-1].bias.copy_(torch.tensor([3, 0]))
+    found = bl.attack(model, (torch.zeros(1, 4), [0]), "jsma", targets=1, variant=variant)
+    assert found.adversarial[0].nonzero().flatten().tolist() == raised
+
+
+def test_jsma_stops_at_its_share_of_the_values():
+    model = linear_model(features=100)
+    x, y = rows_for(model, 20)
+    free, held = (
+        bl.attack(model, (x, y), "jsma", targets=(y + 1) % 5, gamma=gamma) for gamma in (1, 0.06)
+    )
+    assert torch.equal(held.distance, free.distance.masked_fill(free.distance > 6, torch.inf))
+    assert 0 < held.success_rate < free.success_rate
+
+
+def test_jsma_copes_with_a_photo_whose_table_of_pairs_would_take_90_gb():
+    model = linear_model(features=3 * 224 * 224, classes=3)
+    x, y = rows_for(model, 1, shape=(3, 224, 224), low=0.499, high=0.501)
+    assert bl.attack(model, (x, y), "jsma", targets=(y + 1) % 3).success.all()
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"variant": "g"}, "variant"),
+        ({"theta": 0}, "theta"),
+        ({"bounds": (0, torch.inf)}, "bounds"),
+    ],
+)
+def test_jsma_refusals_name_their_cause(options, cause):
+    with pytest.raises(bl.InputError, match=cause):
+        bl.attack(MODEL, (X, Y), "jsma", **options)
+
+
+@pytest.mark.parametrize("method", ["bim", "pgd"])
+@pytest.mark.parametrize(("norm", "eps"), [("linf", 0.02), ("l2", 0.08)])
+def test_screening_saves_passes_and_loses_no_break(method, norm, eps):
+    data = rows_for(MODEL, 100)
+    fast, full = (
+        bl.attack(MODEL, data, method, norm=norm, eps=eps, screen=screen)
+        for screen in (True, False)
+    )
+    assert torch.equal(fast.success, full.success)
+    assert fast.success.any()
+    assert fast.cost.passes < 0.7 * full.cost.passes
+
+
+def test_screening_keeps_rows_whose_gradient_turns():
+    def turning(x):
+        # Value 1 is worth nothing until value 0 has moved.
+        rival = 0.1 * x[:, 0] + 100 * x[:, 0] * (x[:, 1] - 0.5)
+        return torch.stack([torch.full_like(rival, 0.5), rival], 1)
+
+    assert bl.attack(turning, (torch.tensor([[0, 0.5]]), [0]), "bim", eps=0.1).success.all()
+
+
+def test_square_gives_up_on_hopeless_rows_when_asked():
+    data = rows_for(MODEL, 40, shape=(1, 4, 6))
+    hasty, patient = (
+        bl.attack(MODEL, data, "square", eps=0.02, queries=300, give_up=give_up)
+        for give_up in (True, False)
+    )
+    assert torch.equal(hasty.success, patient.success)
+    assert hasty.cost.passes < 0.6 * patient.cost.passes
