@@ -1,7 +1,8 @@
 """DeepFool (Moosavi-Dezfooli et al. 2016): step to the nearest linearised boundary, and repeat.
 
-Two changes save most of its passes. Values that the box holds still are left out of each step's
-length. And after the first step, a class that seems far away is not linearised again.
+Two changes save most of its passes. A class that seems far away, by the slopes seen so far, is not
+linearised. And later steps make up for the values that the box holds still, where the paper's fall
+short by that much each time.
 """
 
 from dataclasses import dataclass
@@ -19,8 +20,12 @@ from brinkline.search.batches import Linearised, for_each_batch, leading_classes
 
 # A class is linearised again if, by its last slope, it is within this factor of the nearest.
 _CONTENDER = 1.25
+# The likeliest classes are always linearised. The rest are taken to be this much steeper.
+_LIKELIEST, _UNSEEN_STEEPNESS = 3, 1.2
 # Each step adds this share of the distance so far, or a curved boundary is never quite reached.
 _NUDGE = 2e-3
+# These keep the paper's length: far from the boundary, a full step tends to overshoot.
+_CAUTIOUS_STEPS = 2
 
 
 @dataclass
@@ -52,10 +57,12 @@ def deepfool(
         aims = leading_classes(goal, clean.logits, candidates)
         walk = _Walk(rows, goal, region, origin, clean.logits, aims, origin.new_zeros(aims.shape))
         nearest = _Nearest(walk)
-        for column, gradient in enumerate(clean.margin_gradients(goal, aims)):
+        for column, gradient in enumerate(clean.margin_gradients(goal, aims[:, :_LIKELIEST])):
             nearest.consider(torch.arange(len(rows), device=rows.device), column, gradient)
-        for _ in range(steps):
-            move = nearest.move()
+        walk.slopes[:, _LIKELIEST:] = _UNSEEN_STEEPNESS * walk.slopes.amax(1, keepdim=True)
+        nearest.consider_contenders(model, first=_LIKELIEST)
+        for step in range(steps):
+            move = nearest.move(cautious=step < _CAUTIOUS_STEPS)
             walk.point = walk.region.clip(walk.point.add(move, alpha=1 + overshoot))
             walk.logits = model(walk.point)
             fooled = walk.goal.is_clearly_met(walk.logits)
@@ -63,7 +70,8 @@ def deepfool(
             walk = walk.take(indices(~fooled & move.flatten(1).any(1)))
             if len(walk.row) == 0:
                 return
-            nearest = _among_contenders(walk, model)
+            nearest = _Nearest(walk)
+            nearest.consider_contenders(model)
 
     for_each_batch(judge, attack)
 
@@ -80,27 +88,31 @@ class _Nearest:
         walk = self.walk
         whole = len(places) == len(walk.row)
         region = walk.region if whole else walk.region.take(places)
-        gradient = region.unblocked(gradient, walk.point if whole else walk.point[places])
-        walk.slopes[places, column] = self.norm.slope(gradient)
+        free = region.unblocked(gradient, walk.point if whole else walk.point[places])
+        walk.slopes[places, column] = self.norm.slope(free)
         distance = walk.distances()[places, column].to(self.distance)
         nearer = indices(distance < self.distance[places])
         self.distance[places[nearer]] = distance[nearer]
         self.gradient[places[nearer]] = gradient[nearer]
 
-    def move(self) -> Tensor:
+    def consider_contenders(self, model: Model, first: int = 0) -> None:
+        walk = self.walk
+        distances, columns = walk.distances()[:, first:].sort(stable=True)
+        for distance, column in zip(distances.unbind(1), (columns + first).unbind(1), strict=True):
+            places = indices(distance <= _CONTENDER * self.distance)
+            if len(places) == 0:
+                return
+            margin = partial(walk.goal.take(places).margin, aim=walk.aims[places, column[places]])
+            _, _, gradient = model.gradient(walk.point[places], margin)
+            self.consider(places, column[places], gradient)
+
+    def move(self, cautious: bool) -> Tensor:
         nudge = _NUDGE * self.walk.region.distance(self.walk.point)
         length = (self.distance + nudge).nan_to_num(0, 0)
-        return self.norm.steepest(self.gradient) * per_row(-length, self.gradient)
-
-
-def _among_contenders(walk: _Walk, model: Model) -> _Nearest:
-    nearest = _Nearest(walk)
-    distances, columns = walk.distances().sort(stable=True)
-    for distance, column in zip(distances.unbind(1), columns.unbind(1), strict=True):
-        places = indices(distance <= _CONTENDER * nearest.distance)
-        if len(places) == 0:
-            break
-        margin = partial(walk.goal.take(places).margin, aim=walk.aims[places, column[places]])
-        _, _, gradient = model.gradient(walk.point[places], margin)
-        nearest.consider(places, column[places], gradient)
-    return nearest
+        gradient = self.gradient
+        if cautious:
+            free = self.walk.region.unblocked(gradient, self.walk.point)
+            length *= (self.norm.slope(free) / self.norm.slope(gradient)).nan_to_num()
+        else:
+            gradient = self.walk.region.unblocked(gradient, self.walk.point)
+        return self.norm.steepest(gradient) * per_row(-length, gradient)
