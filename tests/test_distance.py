@@ -169,7 +169,12 @@ def test_refusals_name_their_cause(model, options, cause):
 )
 def test_masked_gradients_cast_doubt(habit):
     found = bl.distance(Wrapped(MODEL, **habit), (X, Y))
-    assert "masked-gradients" in kinds(found)
+    assert "masked-gradient" in kinds(found)
+
+
+def test_a_model_that_turns_gradients_off_is_mended():
+    found = bl.distance(Wrapped(MODEL, before=torch.Tensor.detach), (X, Y))
+    assert_optimal(found, smallest_change(MODEL, X, Y, "l2"))
 
 
 def test_the_command_prints_and_saves(tmp_path, capsys):

@@ -56,6 +56,15 @@ def group_records(group: Tensor, values: Tensor, to_beat: Tensor) -> Tensor:
     return chosen[chosen >= 0]
 
 
+def rank_in_group(group: Tensor, values: Tensor) -> Tensor:
+    """0 for each group's lowest value, 1 for the next, and so on."""
+    order = values.argsort(stable=True)
+    order = order[group[order].argsort(stable=True)]
+    groups = group[order]
+    rank = torch.arange(len(groups), device=groups.device) - torch.searchsorted(groups, groups)
+    return torch.empty_like(rank).index_copy_(0, order, rank)
+
+
 def lowest_in_group(group: Tensor, values: Tensor) -> Tensor:
     """For each entry, the lowest value in its group."""
     lowest = values.new_full((int(group.max()) + 1,), torch.inf)

@@ -1,5 +1,7 @@
 """`distance`: the smallest change that fools the model, row by row."""
 
+from dataclasses import replace
+from functools import cached_property
 from typing import Any, Unpack
 
 import torch
@@ -9,8 +11,11 @@ from brinkline.attacks.smallest_change import PLANS, Plan, smallest_change
 from brinkline.core.errors import InputError
 from brinkline.core.findings import Finding
 from brinkline.core.judge import Judge
+from brinkline.core.model import Model
+from brinkline.core.rows import indices
 from brinkline.evaluation.effort import read_effort
 from brinkline.evaluation.gradient_check import has_flat_rows, unexplained_share
+from brinkline.evaluation.mending import mend
 from brinkline.evaluation.record import closing_record
 from brinkline.evaluation.results import Distances
 from brinkline.evaluation.setting import Common, Setting, open_setting
@@ -28,24 +33,20 @@ def distance(
 ) -> Distances:
     """Each distance is that of a checked example, so the true one is no larger."""
     plan = read_plan(effort)
-    correct: list[Tensor] = []
-    unexplained: list[float] = []
-
-    def work(judge: Judge) -> None:
-        correct.append((judge.submit_clean().argmax(1) == judge.problem.goal.label).cpu())
-        some_flat = has_flat_rows(judge)
-        smallest_change(judge, plan)
-        unexplained.append(1.0 if some_flat else unexplained_share(judge))
-
     with open_setting(model, data, norm, None, **options) as setting:
-        _check_model(setting)
-        adversarial, found = setting.solve(work)
-        setting.findings += _doubts(int(found.isinf().sum()), max(unexplained))
+        if setting.is_random:
+            raise InputError(
+                "the model's output is random, so no one change is the smallest that fools it. "
+                "Use evaluate at a radius, or switch the noise off"
+            )
+        search = _Search(setting, plan)
+        adversarial, found = setting.solve(search.run)
+        setting.findings += _doubts(int(found.isinf().sum()), search.masked)
         goal = setting.whole.goal
         return Distances(
             adversarial,
             found,
-            correct=torch.cat(correct),
+            correct=torch.cat(search.correct),
             targets=goal.target if goal.targeted else None,
             **closing_record(setting, effort=effort),
         )
@@ -56,19 +57,40 @@ def read_plan(effort: str) -> Plan:
     return PLANS[effort.lower()]
 
 
-def _check_model(setting: Setting) -> None:
-    if setting.is_random:
-        raise InputError(
-            "the model's output is random, so no one change is the smallest that fools it. "
-            "Use evaluate at a radius, or switch the noise off"
-        )
-    if not setting.whole.surrogate.differentiable:
-        raise InputError(
-            "distance needs gradients, and the model gives none; use evaluate at a radius"
-        )
+class _Search:
+    def __init__(self, setting: Setting, plan: Plan) -> None:
+        self.setting, self.plan = setting, plan
+        self.correct: list[Tensor] = []
+        self.masked = not setting.whole.surrogate.differentiable
+        if self.masked and self._mended is None:
+            raise InputError(
+                "distance needs gradients, and the model gives none; use evaluate at a radius"
+            )
+
+    def run(self, judge: Judge) -> None:
+        problem = judge.problem
+        self.correct.append((judge.submit_clean().argmax(1) == problem.goal.label).cpu())
+        if problem.surrogate.differentiable:
+            self.masked |= has_flat_rows(judge)
+            smallest_change(judge, self.plan)
+            self.masked |= unexplained_share(judge) > _MASKED
+        if (self.masked or len(judge.standing())) and self._mended is not None:
+            self.masked, rows = True, indices(judge.distance > 0)
+            again = Judge(replace(problem.take(rows), surrogate=self._mended))
+            smallest_change(again, self.plan)
+            judge.submit(rows, again.adversarial)
+
+    @cached_property
+    def _mended(self) -> Model | None:
+        """A model with better gradients than the user's own, if there is one."""
+        mended = mend(self.setting)
+        if mended.finding is not None:
+            self.setting.findings.append(mended.finding)
+        best = mended.surrogates[0]
+        return None if best is self.setting.whole.surrogate else best
 
 
-def _doubts(unfooled: int, unexplained: float) -> list[Finding]:
+def _doubts(unfooled: int, masked: bool) -> list[Finding]:
     findings = []
     if unfooled:
         message = (
@@ -77,10 +99,10 @@ def _doubts(unfooled: int, unexplained: float) -> list[Finding]:
             "out, the search failed, most likely on masked gradients."
         )
         findings.append(Finding("unfooled", message, casts_doubt=True))
-    if unexplained > _MASKED:
+    if masked:
         message = (
             "The model's gradients do not account for how its output moves, as when it rounds, "
-            "saturates or detaches. The true distances may be far smaller than these."
+            "saturates or detaches. The true distances may be smaller than these."
         )
-        findings.append(Finding("masked-gradients", message, casts_doubt=True))
+        findings.append(Finding("masked-gradient", message, casts_doubt=True))
     return findings

@@ -9,7 +9,7 @@ from brinkline.attacks.descent import Scout
 from brinkline.core import randomness
 from brinkline.core.goal import ANY_CLASS
 from brinkline.core.judge import Judge
-from brinkline.core.rows import Rows, group_records, indices, lowest_in_group
+from brinkline.core.rows import Rows, group_records, indices, lowest_in_group, rank_in_group
 from brinkline.search.loop import Outcome, run
 from brinkline.search.rule import Jobs
 
@@ -57,11 +57,7 @@ class Field(Rows):
 
     def rank_in_row(self) -> Tensor:
         """0 for each row's runner with the smallest gap, 1 for the next, and so on."""
-        order = self.gap.argsort(stable=True)
-        order = order[self.row[order].argsort(stable=True)]
-        rows = self.row[order]
-        rank = torch.arange(len(rows), device=rows.device) - torch.searchsorted(rows, rows)
-        return torch.empty_like(rank).index_copy_(0, order, rank)
+        return rank_in_group(self.row, self.gap)
 
 
 def scout(judge: Judge, width: int) -> Field:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from brinkline.core.judge import Judge
 from brinkline.core.problem import Problem
-from brinkline.core.rows import indices, per_row
+from brinkline.core.rows import indices, lowest_in_group, per_row, rank_in_group
 from brinkline.search.annealed import Annealed
 from brinkline.search.loop import Keep, run
 from brinkline.search.rule import Jobs
@@ -36,7 +36,7 @@ def run_heats(judge: Judge, jobs: Jobs, heats: Sequence[Heat], stretch: float) -
     `stretch` multiplies the steps of every heat.
     """
     problem = judge.problem
-    for heat in heats:
+    for heat in heats if len(jobs) else ():
         rule = replace(heat.rule, steps=max(round(heat.rule.steps * stretch), 2))
         outcome = run(rule, judge, jobs, heat.keep)
         score, point = outcome.score, outcome.point
@@ -50,10 +50,5 @@ def run_heats(judge: Judge, jobs: Jobs, heats: Sequence[Heat], stretch: float) -
 
 
 def _leaders(row: Tensor, score: Tensor, heat: Heat) -> Tensor:
-    order = score.argsort(stable=True)
-    order = order[row[order].argsort(stable=True)]
-    row, score = row[order], score[order]
-    first = torch.searchsorted(row, row)
-    place = torch.arange(len(row), device=row.device) - first
-    behind = score > heat.within * score[first].abs()  # never so for an infinite `within`
-    return order[indices((place < heat.places) & ~behind)]
+    behind = score > heat.within * lowest_in_group(row, score).abs()
+    return indices((rank_in_group(row, score) < heat.places) & ~behind)
