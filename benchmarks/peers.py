@@ -1,7 +1,7 @@
 """Other libraries' attacks, and one way to score what they and brinkline return.
 
-Install adversarial-library with `pip install --no-deps adv-lib`: it asks for visdom, which it only
-uses to draw plots.
+Beside the `bench` extra, run `pip install --no-deps adv-lib torchattacks`. The first asks for
+visdom, which it only uses to draw plots, and the second pins an old requests.
 """
 
 import importlib
