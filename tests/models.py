@@ -25,7 +25,7 @@ def rows_for(model, rows=60, seed=0, shape=None, low=0.0, high=1.0):
 
 
 def lowest_margins(model, x, y, norm, eps, bounds=(0.0, 1.0)):
-    """Per row and class, the exact minimum of the label's logit less that class's, in ball and box."""
+    """Per row and class, the exact minimum of the margin over ball and box."""
     weight, bias = model[-1].weight.detach().double(), model[-1].bias.detach().double()
     x = x.flatten(1).double()
     logits = x @ weight.T + bias

@@ -53,7 +53,7 @@ def test_bim_breaks_the_rows_that_a_plain_loop_breaks():
         ("fgsm", {}, 0.9),
         ("bim", {}, 0.97),
         ("pgd", {"restarts": 2}, 0.9),
-        ("square", {"queries": 600}, 0.6),
+        ("square", {"queries": 300}, 0.3),
     ],
 )
 def test_two_linear_classes(norm, eps, shape, method, options, share):

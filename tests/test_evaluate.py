@@ -107,7 +107,8 @@ def test_a_tiny_net_against_brute_force(norm, targets):
         grid = torch.tensor(list(itertools.product(torch.linspace(-eps, eps, 41), repeat=2)))
         answers = model((x[:, None] + grid[size(grid, norm) <= eps]).clamp(0, 1)).argmax(2)
     reachable = (answers != y[:, None] if targets is None else answers == targets).any(1)
-    assert 10 < reachable.sum() < 75
+    reachable &= y != targets if targets else True
+    assert 5 < reachable.sum() < 75
 
     result = bl.evaluate(model, (x, y), norm=norm, eps=eps, targets=targets)
 

@@ -247,3 +247,9 @@ def test_the_model_and_the_global_generators_are_left_as_they_were():
 def test_bad_input_names_its_cause(change, cause):
     with pytest.raises(bl.InputError, match=cause):
         bl.evaluate(**({"model": MODEL, "data": (X, Y), "eps": EPS} | change))
+
+
+def test_an_exported_program():
+    rows = torch.export.Dim("rows")
+    exported = torch.export.export(MODEL, (X,), dynamic_shapes=[{0: rows}]).module()
+    assert torch.equal(bl.evaluate(exported, (X, Y), eps=EPS).broken, TRUTH)

@@ -38,7 +38,7 @@ class _Change:
     along: Tensor  # the tensor's extent in that direction, with its history
     edge: GradientEdge
     was_cut: bool
-    largest: Tensor | None  # in a table, each row's largest column in both batches
+    as_logits: Tensor | None  # both batches' values, if their shape allows that reading
 
 
 def diagnose(remedy: Remedy, x: Tensor, moved: Tensor) -> Diagnosis:
@@ -52,9 +52,8 @@ def diagnose(remedy: Remedy, x: Tensor, moved: Tensor) -> Diagnosis:
     taps = [
         place
         for place, change in changes.items()
-        if place[0] == logits.shape[1:]
-        and change.largest is not None
-        and torch.equal(change.largest, logits.argmax(1))
+        if change.as_logits is not None
+        and torch.equal(change.as_logits.argmax(1), logits.argmax(1))
     ]
     return Diagnosis(bridges, taps, any(change.was_cut for change in changes.values()))
 
@@ -88,7 +87,7 @@ def _compare(remedy: Remedy, x: Tensor, moved: Tensor) -> tuple[dict[Place, _Cha
             along=(tensor * direction.view_as(tensor)).sum(),
             edge=get_gradient_edge(tensor),
             was_cut=was_cut,
-            largest=torch.cat([values, other]).argmax(1) if tensor.ndim == 2 else None,
+            as_logits=remedy.logits.reader.inner_logits(torch.cat([values, other])),
         )
         return tensor
 

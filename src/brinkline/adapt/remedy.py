@@ -39,12 +39,14 @@ class Remedy:
             return tensor
 
         output = self.watched(x, visit)
-        return kept[self.tap].to(output) if self.tap in kept else output
+        inner = self.logits.reader.inner_logits(kept[self.tap]) if self.tap in kept else None
+        return output if inner is None else inner.to(output)
 
     def watched(self, x: Tensor, visit: Visit) -> Tensor:
         """The logits, with every tensor on the way put through `visit`."""
         watcher = Watcher(x, visit)
         with torch.inference_mode(False):
+            x = watcher(x)
             with self.eyes.watch(watcher):
-                outputs = self.logits.classifier(watcher(x))
+                outputs = self.logits.classifier(x)
             return self.logits.reader.logits(watcher(outputs))

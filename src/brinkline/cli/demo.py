@@ -1,5 +1,7 @@
 """brinkline demo"""
 
+from typing import Any
+
 from brinkline.cli import options as shared
 from brinkline.cli.running import run_and_report
 from brinkline.demo import assets
@@ -16,7 +18,7 @@ _NETS = (
 def demo(out: shared.Out = None, limit: shared.Limit = None) -> None:
     """Evaluate small MNIST nets on 1,000 built-in digits. Needs no network."""
     print("MNIST test digits, by Yann LeCun, Corinna Cortes and Christopher Burges.")
-    options = {"eps": assets.EPS, "limit": limit}
+    options: dict[str, Any] = {"eps": assets.EPS, "limit": limit}
     for name, title, build in _NETS:
         print(f"\n{title}")
         run_and_report(evaluate, out and out / name, build(), assets.DIGITS, **options)

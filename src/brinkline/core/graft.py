@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def graft(values: Tensor, twin: Tensor) -> Tensor:
-    """Exactly `values`, which `twin + (values - twin).detach()` is not, differentiated as `twin`."""
+    """`values` differentiated as `twin`; bit-exact, unlike `twin + (values - twin).detach()`."""
     grafted: Tensor = _Graft.apply(values.detach(), twin)
     return grafted
 

@@ -65,10 +65,14 @@ def evaluate(
         clean, robust = (
             torch.cat(parts).float() for parts in zip(*evaluation.chances, strict=True)
         )
+        # Reaching a target that is the row's own label is no break.
+        goal = setting.whole.goal
+        own_target = goal.wanted.gather(1, goal.label[:, None]).squeeze(1)
+        robust = torch.where(own_target, clean, robust)
         evaluation.check_accuracy(clean)
         return Result(
             adversarial,
-            distance,
+            distance.masked_fill(own_target & (distance == 0), torch.inf),
             clean_chance=clean,
             robust_chance=robust,
             **closing_record(setting, effort=evaluation.name),

@@ -15,7 +15,7 @@ from brinkline.core import randomness
 from brinkline.core.errors import InputError
 from brinkline.core.findings import Finding
 from brinkline.core.judge import Judge
-from brinkline.core.model import Model
+from brinkline.core.model import Forward, Model
 from brinkline.core.norms import LINF
 from brinkline.core.problem import Problem
 from brinkline.evaluation.setting import Setting
@@ -54,13 +54,13 @@ def mend(setting: Setting) -> Mended:
     scores = [trial.progress(Model(remedy, plain.meter)) for remedy in remedies]
     # The simplest remedy comes first, and a later one must clearly beat it.
     best = next(i for i, score in enumerate(scores) if score * _CLEAR_GAIN >= max(scores))
-    # Probabilities can saturate on rows that the trial did not see, so a draw is enough there.
-    may_saturate = setting.logits.reader.form is Form.PROBABILITIES and remedies[best].tap
-    if scores[best] <= baseline * (1 / _CLEAR_GAIN if may_saturate else _CLEAR_GAIN):
+    if scores[best] <= baseline * _CLEAR_GAIN:
+        # Probabilities may saturate on rows that the trial did not see, and their logits cannot.
+        taps = [Model(r, plain.meter) for r in remedies if r.tap is not None and not r.bridges]
+        if setting.logits.reader.form is Form.PROBABILITIES and not setting.is_random:
+            plain = next((tap for tap in taps if _same_up_to_scale(tap, plain, pilot.x)), plain)
         return Mended([plain])
     mended = Model(remedies[best], plain.meter)
-    if scores[best] <= baseline * _CLEAR_GAIN:
-        return Mended([mended])
     also_plain = [plain] if 2 * baseline > scores[best] else []
     return Mended([mended, *also_plain], _finding(remedies[best], baseline / scores[best]))
 
@@ -76,7 +76,9 @@ def _candidates(logits: Logits, pilot: Problem, differentiable: bool) -> Iterato
         with suppress(InputError, RuntimeError):
             found = diagnose(bare, x, moved)
             pilot.model.meter.forward += 2 * len(x)
-            taps = [None, *dict.fromkeys(found.taps[:-1][:1] + found.taps[-2:-1])]
+            # The last tensor is the output itself, unless that is a label.
+            inner = found.taps if logits.reader.form is Form.LABELS else found.taps[:-1]
+            taps = [None, *dict.fromkeys(inner[-1:] + inner[:1])]
             bridge_sets = [{}, found.bridges] if found.bridges else [{}]
             every = [replace(bare, bridges=b, tap=tap) for b in bridge_sets for tap in taps]
             return every if suspect or found.was_cut else every[1:]
@@ -104,13 +106,13 @@ class _Trial:
     """Measures a short search by how far it lowers the margin that the model really has."""
 
     def __init__(self, pilot: Problem, remedies: list[Remedy], logits: Logits) -> None:
-        self.pilot, meter = pilot, pilot.model.meter
-        self.yardstick = Model(logits, meter)
-        taps = [remedy for remedy in remedies if remedy.tap is not None]
-        output = self._logits(pilot.x)
-        saturated = bool((output.sort(1).values.diff() == 0).any(1).float().mean() > 0.25)
-        if taps and (saturated or output.min() < -80):
-            self.yardstick = Model(taps[0], meter)
+        self.pilot = pilot
+        # The outermost scores that are not saturated.
+        views: list[Forward] = [logits, *(remedy for remedy in remedies if remedy.tap is not None)]
+        for forward in views:
+            self.yardstick = Model(forward, pilot.model.meter)
+            if not _are_saturated(self._logits(pilot.x)):
+                break
         self.clean = pilot.goal.margin(self._logits(pilot.x))
 
     def progress(self, surrogate: Model) -> float:
@@ -128,6 +130,18 @@ class _Trial:
     def _logits(self, x: Tensor) -> Tensor:
         with own_process_state(0):
             return self.yardstick.scores(x)
+
+
+def _are_saturated(logits: Tensor) -> bool:
+    tied = (logits.sort(1).values.diff() == 0).any(1)
+    floored = logits.amin(1) == logits.min()
+    return bool(tied.float().mean() > 0.25 or floored.float().mean() > max(0.25, 1 / len(logits)))
+
+
+def _same_up_to_scale(first: Model, second: Model, x: Tensor) -> bool:
+    one, other = (model.scores(x).double() for model in (first, second))
+    one, other = one - one.mean(1, keepdim=True), other - other.mean(1, keepdim=True)
+    return bool(torch.cosine_similarity(one.flatten(), other.flatten(), 0) > 1 - 1e-6)
 
 
 def _finding(remedy: Remedy, share: float) -> Finding:

@@ -15,11 +15,11 @@ _TESTS = ((12, 0.5), (300, 1.15))
 
 
 def queries_beat_gradients(judge: Judge, pairs: Field) -> bool:
-    if len(pairs) == 0:
-        return False
     problem, by_gradient = judge.problem, pairs.clean_gap - pairs.gap
     if not problem.surrogate.differentiable:
         return True
+    if len(pairs) == 0:
+        return False
     jobs, square = Jobs.on(problem, pairs.row, pairs.aim), SQUARE_RULES[problem.threat.norm]
     for queries, share in _TESTS:
         outcome = run(square(queries, first_share=0.1), judge, jobs, Keep.LOWEST_GAP)

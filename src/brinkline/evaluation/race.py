@@ -71,8 +71,11 @@ class _Race:
         self.square = _Search(self._square, (24, 48, 100, 200, 400), True, tries[2])
 
     def run(self) -> Lessons:
-        self._turn(self.restart, self.restart.steps[0], self._pilot())
-        gradients_failed = queries_beat_gradients(self.judge, self.field.take(self._pilot()))
+        pilot = self._pilot()
+        self._turn(self.restart, self.restart.steps[0], pilot)
+        gradients_failed = queries_beat_gradients(
+            self.judge, self.field.take(pilot).standing(self.judge)
+        )
         self.square.reach = 0.25 * self.widening
         self.polish.reach = min(self.restart.reach, _SMOOTH)
         resumers, owed = (self.polish, self.square), 0.0

@@ -4,7 +4,7 @@ import copy
 import itertools
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -51,7 +51,9 @@ def in_eval_mode(model: Any) -> Iterator[None]:
     ]
     try:
         if any(training for _, training in modes):
-            model.eval()
+            # An exported program refuses, and has its mode built in.
+            with suppress(NotImplementedError):
+                model.eval()
         yield
     finally:
         for module, training in modes:

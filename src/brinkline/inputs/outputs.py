@@ -59,6 +59,18 @@ class Reader:
             return scores.clamp_min(torch.finfo(scores.dtype).tiny).log()
         return scores
 
+    def inner_logits(self, values: Tensor) -> Tensor | None:
+        """A tensor from inside the model, laid out as `logits` are; None if it cannot be."""
+        if values.ndim != 2:
+            return None
+        if values.shape[1] == 1 and self.classes == 2:
+            values = torch.cat([torch.zeros_like(values), values], 1)
+        if self.form is Form.LABELS and values.shape[1] >= self.classes:
+            named, unnamed = values[:, : self.classes], values[:, self.classes :]
+            never = named.detach().amin(1, keepdim=True) - 1
+            return torch.cat([named, torch.cat([unnamed, never], 1).amax(1, keepdim=True)], 1)
+        return values if values.shape[1] == self.columns else None
+
     @property
     def columns(self) -> int:
         return self.classes + (self.form is Form.LABELS)

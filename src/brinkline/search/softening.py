@@ -86,7 +86,7 @@ class _Softened(TorchFunctionMode):
         return bool(args[0].ndim > 1 and len(args[0]) % len(self.softness) == 0)
 
     def _width(self, z: Tensor) -> Tensor:
-        size = torch.linalg.vector_norm(z, 1, list(range(1, z.ndim))) / z[0].numel()
+        size: Tensor = torch.linalg.vector_norm(z, 1, list(range(1, z.ndim))) / z[0].numel()
         return per_row((size * self._softness_of(z)).clamp_min(1e-20).to(z.dtype), z)
 
 
