@@ -147,7 +147,7 @@ def test_the_curve_and_median_survive_saving(tmp_path):
     ("model", "options", "cause"),
     [
         (Wrapped(MODEL, before=lambda x: x + 0.1 * torch.randn_like(x)), {}, "random"),
-        (Wrapped(MODEL, after=lambda logits: logits.argmax(1)), {}, "needs gradients"),
+        (lambda x: np.array(x.tolist())[:, :5].argmax(1), {}, "needs gradients"),
         (MODEL, {"effort": "huge"}, "unknown effort"),
         (MODEL, {"norm": "l3"}, "unknown norm"),
     ],
