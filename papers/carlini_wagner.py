@@ -24,7 +24,7 @@ class Size:
     half_epochs: int  # for the two networks of the transfer table
     rows: int
     more_rows: int  # for MNIST's average case and for transfer
-    paper_steps: int
+    paper_descent: tuple[int, float]  # steps and rate, where the paper's own schedule is run
     limits: dict[str, dict[str, Any]] = field(default_factory=dict)
     recipe: Recipe | None = None  # in place of the paper's
 
@@ -38,9 +38,9 @@ _QUICK_LIMITS = {
     "bim-min": {"steps": 1},
 }
 SIZES = {
-    "quick": Size(8, 8, 8, 1, 2, 2, _QUICK_LIMITS, Recipe((4, 8, 32), rate=0.04)),
-    "reduced": Size(4, 3, 2, rows=20, more_rows=100, paper_steps=1000),
-    "full": Size(50, 50, 50, rows=1000, more_rows=1000, paper_steps=10_000),
+    "quick": Size(8, 8, 8, 1, 2, (2, 0.1), _QUICK_LIMITS, Recipe((4, 8, 32), rate=0.04)),
+    "reduced": Size(4, 3, 2, rows=20, more_rows=100, paper_descent=(300, 0.04)),
+    "full": Size(50, 50, 50, rows=1000, more_rows=1000, paper_descent=(10_000, 0.01)),
 }
 
 
@@ -75,8 +75,9 @@ def reproduce(mnist: tuple[Data, Data], cifar: tuple[Data, Data], size: Size, ou
     cw_tables.show(f"CIFAR-10: {rows} rows", cw_tables.distances(objects, 1, rows, rows))
     cw_tables.show(f"Transfer: MNIST, {more} rows", cw_tables.transfer(source, other.network, more))
     cw_grid.draw(digits, out / "digits.png")
-    title = f"Objectives: MNIST, {rows} rows, 9 searches of {size.paper_steps} steps"
-    cw_tables.show(title, cw_tables.objectives(digits, rows, size.paper_steps))
+    steps, rate = size.paper_descent
+    title = f"Objectives: MNIST, {rows} rows, 9 searches of {steps} steps at rate {rate}"
+    cw_tables.show(title, cw_tables.objectives(digits, rows, steps, rate))
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -13,7 +13,6 @@ _ATTACKS = [
     ("JSMA-Z", "jsma", {"variant": "z", "gamma": 1}, "20 / 56 / 180 (98%)", "20 / 58 / 150"),
     ("JSMA-F", "jsma", {"variant": "f", "gamma": 1}, "17 / 45 / 100", "25 / 110 / 240"),
     ("C&W L2", "cw-l2", {}, "1.36 / 1.76 / 2.60", "0.17 / 0.33 / 0.51"),
-    ("L-BFGS", "lbfgs", {}, "", ""),
     ("C&W Linf", "cw-linf", {}, "0.13 / 0.16 / 0.23", "0.0092 / 0.013 / 0.019"),
     ("BIM, smallest radius", "bim-min", {}, "0.14 / 0.19 / 0.26", "0.0078 / 0.014 / 0.023"),
     ("FGSM, smallest radius", "fgsm-min", {}, "", ""),
@@ -28,7 +27,7 @@ _OBJECTIVES = {
     "f6": "3.47",
     "f7": "3.53",
 }
-_CONFIDENCES = (0, 5, 10, 20, 40)
+_CONFIDENCES = (0, 5, 10, 15, 20, 40)
 Line = Sequence[str]
 
 
@@ -53,15 +52,17 @@ def distances(subject: Subject, column: int, rows: int, average_rows: int) -> It
         if method.startswith("cw-"):
             loud = _mean(louder.attack(*average, targets="average").distance)
         yield name, *map(_mean, [*cells, each.amax(1)]), paper[column], loud
+    lbfgs = subject.attack(subject.rows(average_rows), "lbfgs", targets="average").distance
+    yield "L-BFGS (L2)", "", _mean(lbfgs), "", "", ""
     deepfool = subject.attack(subject.rows(rows), "deepfool").distance
-    yield "DeepFool, untargeted", _mean(deepfool), "", "", _DEEPFOOL[column], ""
+    yield "DeepFool (L2), untargeted", _mean(deepfool), "", "", _DEEPFOOL[column], ""
 
 
-def objectives(subject: Subject, rows: int, steps: int) -> Iterator[Line]:
+def objectives(subject: Subject, rows: int, steps: int, rate: float) -> Iterator[Line]:
     yield "Objective", "Mean L2", "Mean squared L2", "Paper"
     data = subject.rows(rows)
     for name, paper in _OBJECTIVES.items():
-        options = {"schedule": "paper", "steps": steps, "objective": name}
+        options = {"schedule": "paper", "steps": steps, "rate": rate, "objective": name}
         distance = subject.attack(data, "cw-l2", targets="average", **options).distance
         yield name, _mean(distance), _mean(distance.square()), paper
     distance = subject.attack(data, "cw-l2", targets="average").distance
@@ -74,7 +75,9 @@ def transfer(source: Subject, other: nn.Module, rows: int) -> Iterator[Line]:
     for confidence in _CONFIDENCES:
         found = source.attack(data, "cw-l2", targets="average", confidence=confidence)
         answer = answers(other, found.adversarial)
-        shares = (_percent(hit) for hit in (answer != data[1], answer == found.targets))
+        shares = (
+            _percent(hit[found.success]) for hit in (answer != data[1], answer == found.targets)
+        )
         yield str(confidence), _mean(found.distance), *shares
 
 
@@ -93,4 +96,4 @@ def _mean(distance: Tensor) -> str:
 
 
 def _percent(mask: Tensor) -> str:
-    return f"{100 * mask.double().mean():.3g}%"
+    return f"{100 * mask.double().mean():.3g}%" if len(mask) else ""

@@ -13,13 +13,16 @@ from brinkline.search.loop import Keep, run
 from brinkline.search.rule import Batch, Jobs, Rule, Seen, State
 
 _TOP = 255
-_STEPS = 300
-_CONFINED_STEPS = 30
+_STEPS = 40
+_CONFINED_STEPS = 15
+# Where the repair fails, it starts again from the change made longer by these shares.
+_STRETCHES = (0, 0.02, 0.05, 0.15, 0.5, 2, 10)
 
 
 @dataclass
 class _OnGrid(State):
     level: Tensor
+    slope: Tensor  # a running mean, or the moves would go to and fro across a kink
     # The levels that keep the distance that the example had.
     lowest: Tensor
     highest: Tensor
@@ -41,15 +44,20 @@ class _Repair(Rule[_OnGrid]):
         elif norm.counts:
             room = room * (given != region.origin)
         level, home = exact.round(), home.round()
-        return _OnGrid(_point(level, region), level, home - room, home + room)
+        return _OnGrid(
+            _point(level, region), level, torch.zeros_like(given), home - room, home + room
+        )
 
     def advance(self, state: _OnGrid, batch: Batch, seen: Seen) -> Tensor:
-        region, way = batch.region, -seen.gradient.sign()
+        state.slope = state.slope.lerp(
+            seen.gradient, per_row(1 / (batch.step + 1), seen.gradient).to(state.slope)
+        )
+        region, way = batch.region, -state.slope.sign()
         level = state.level + way
         moved = _point(level.clamp(0, _TOP), region)
         confined = per_row(batch.step < _CONFINED_STEPS, level)
         allowed = ~confined | ((state.lowest <= level) & (level <= state.highest))
-        gain = (state.point - moved) * seen.gradient * (allowed & (region.clip(moved) == moved))
+        gain = (state.point - moved) * state.slope * (allowed & (region.clip(moved) == moved))
         # A step back towards the row is free; a step away adds this to the squared distance.
         cost = (2 * way * (state.level - _levels(region.origin, region)) + 1).clamp_min(1)
         order = (gain / cost).flatten(1).argsort(dim=1, descending=True, stable=True)
@@ -63,9 +71,12 @@ class _Repair(Rule[_OnGrid]):
 
 def round_and_repair(exact: Judge, confidence: float = 0.0) -> Judge:
     """A judge that holds 8-bit versions of the examples. One beyond repair is dropped."""
-    judge, rows = Judge(exact.problem), indices(exact.success)
-    jobs = Jobs.on(exact.problem, rows, start=exact.adversarial[rows])
-    run(_Repair(confidence), judge, jobs, Keep.CLOSEST)
+    problem, judge = exact.problem, Judge(exact.problem)
+    for stretch in _STRETCHES:
+        rows = indices(exact.success & ~judge.success)
+        region = problem.threat.around(problem.x[rows])
+        start = region.clip(region.origin.lerp(exact.adversarial[rows], 1 + stretch))
+        run(_Repair(confidence), judge, Jobs.on(problem, rows, start=start), Keep.CLOSEST)
     return judge
 
 

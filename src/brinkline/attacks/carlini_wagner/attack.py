@@ -66,9 +66,9 @@ class CarliniWagner:
         _search(rule, draft, jobs)
         for attempt in range(1, starts):
             _search(rule, draft, _restarted(draft, jobs, attempt))
-        if schedule == "fast" and steps is None:
+        if isinstance(rule, FastDescent) and steps is None:
             for attempt in range(starts, starts + _RESCUES):
-                jobs, rule = jobs.take(indices(~draft.success[jobs.row])), _longer(rule)
+                jobs, rule = jobs.take(indices(~draft.success[jobs.row])), _more_careful(rule)
                 if len(jobs):
                     _search(rule, draft, _restarted(draft, jobs, attempt))
         if pixels == "8bit":
@@ -140,5 +140,6 @@ def _restarted(judge: Judge, jobs: Jobs, attempt: int) -> Jobs:
     return replace(jobs, start=region.clip(origin + change))
 
 
-def _longer(rule: Descent[Any]) -> Descent[Any]:
-    return replace(rule, steps=2 * rule.steps)
+def _more_careful(rule: FastDescent[Any]) -> FastDescent[Any]:
+    """For a goal at the edge of what the model can output, which only true gradients reach."""
+    return replace(rule, steps=2 * rule.steps, rate=rule.rate / 2, soft=False)
