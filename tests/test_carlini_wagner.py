@@ -108,7 +108,7 @@ def test_a_target_out_of_reach_is_a_failure_at_infinity(linear, method, schedule
 def test_every_objective_finds_the_plane_between_two_classes(objective):
     model = linear_model(classes=2)
     x, y = rows_for(model, 6)
-    options = {"objective": objective, "schedule": "paper", "steps": 60, "searches": 5}
+    options = {"objective": objective, "schedule": "paper", "steps": 60}
     options |= {"rate": 0.02, "first_c": 0.1}
     found = bl.attack(model, (x, y), "cw-l2", targets=1 - y, **options)
     assert found.success.all()
