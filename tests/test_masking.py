@@ -150,3 +150,11 @@ def test_an_ensemble_is_not_mistaken_for_its_first_member():
     result = bl.evaluate(lambda x: (MODEL(x) + 0.2 * other(x)).softmax(1), (X, y), eps=EPS)
 
     assert torch.equal(result.broken, truly_broken(joint, X, y, "linf", EPS))
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize(("norm", "eps"), [("linf", EPS), ("l1", 0.5)])
+def test_a_wrong_gradient_that_cannot_be_reached_is_not_trusted(norm, eps):
+    sealed = torch.jit.trace(TRICKS["ripple"], X)
+    result = bl.evaluate(sealed, (X, MODEL(X).argmax(1)), norm=norm, eps=eps, effort="quick")
+    assert not result.trustworthy

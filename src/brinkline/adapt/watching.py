@@ -21,7 +21,8 @@ from brinkline.adapt.thresholds import Thresholds
 Place = tuple[tuple[int, ...], int]
 Visit = Callable[[Place, Tensor], Tensor]
 
-_LEAVE_TORCH = {Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.tolist, Tensor.item}
+_LEAVE_TORCH = {Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.tolist}
+_LEAVE_TORCH |= {Tensor.item, Tensor.__float__, Tensor.__int__}
 _READ_NO_VALUES = {Tensor.size, Tensor.dim, Tensor.__len__, Tensor.numel, Tensor.stride}
 
 

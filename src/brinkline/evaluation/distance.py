@@ -14,13 +14,11 @@ from brinkline.core.judge import Judge
 from brinkline.core.model import Model
 from brinkline.core.rows import indices
 from brinkline.evaluation.effort import read_effort
-from brinkline.evaluation.gradient_check import has_flat_rows, unexplained_share
+from brinkline.evaluation.gradient_check import gradients_mislead, has_flat_rows
 from brinkline.evaluation.mending import mend
 from brinkline.evaluation.record import closing_record
 from brinkline.evaluation.results import Distances
 from brinkline.evaluation.setting import Common, Setting, open_setting
-
-_MASKED = 0.3  # the share of the margin's change that sound gradients may leave unexplained
 
 
 def distance(
@@ -73,7 +71,7 @@ class _Search:
         if problem.surrogate.differentiable:
             self.masked |= has_flat_rows(judge)
             smallest_change(judge, self.plan)
-            self.masked |= unexplained_share(judge) > _MASKED
+            self.masked |= gradients_mislead(judge)
         if (self.masked or len(judge.standing())) and self._mended is not None:
             self.masked, rows = True, indices(judge.distance > 0)
             again = Judge(replace(problem.take(rows), surrogate=self._mended))

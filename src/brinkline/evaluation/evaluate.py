@@ -13,7 +13,7 @@ from brinkline.core.judge import Judge
 from brinkline.evaluation.chance import FRESH_DRAWS, lower_chances
 from brinkline.evaluation.distance import read_plan
 from brinkline.evaluation.effort import read_effort
-from brinkline.evaluation.gradient_check import has_flat_rows
+from brinkline.evaluation.gradient_check import gradients_mislead, has_flat_rows
 from brinkline.evaluation.mending import mend
 from brinkline.evaluation.race import race
 from brinkline.evaluation.record import closing_record
@@ -122,7 +122,7 @@ class _Evaluation:
         """Says whether the gradients failed."""
         if judge.problem.threat.norm.sparse:
             sparse_race(judge, read_plan(self.name))
-            return has_flat_rows(judge)
+            return has_flat_rows(judge) or gradients_mislead(judge)
         lessons = race(judge, self.effort)
         if lessons.rugged:
             self._note(_RUGGED)

@@ -13,12 +13,17 @@ from brinkline.search.batches import for_each_batch
 from brinkline.search.softening import softened
 
 _ROWS = 8
+_MASKED = 0.3  # the share of the margin's change that sound gradients may leave unexplained
 # A rugged margin needs many samples along a line, so a rough miss is looked at again.
 _FEW_PIECES, _MANY_PIECES, _ROUGH_MISS = 8, 64, 0.2
 
 
+def gradients_mislead(judge: Judge) -> bool:
+    return _unexplained_share(judge) > _MASKED
+
+
 @torch.no_grad()
-def unexplained_share(judge: Judge) -> float:
+def _unexplained_share(judge: Judge) -> float:
     """Along any line, the gradient must add up to the change in the margin. How far off is it?
 
     The lines lead to a few rows' examples, and as far again in a random direction: a search never

@@ -52,14 +52,14 @@ class _Softened(TorchFunctionMode):
         if not ((func in _RELUS or func in _OTHERS) and self._applies(args, kwargs)):
             return func(*args, **kwargs)
         z, rest = args[0], args[1:]
-        with torch.no_grad():
-            plain, width = z.detach(), self._width(z.detach())
-            if func in _RELUS:
-                # The floor keeps out subnormal numbers, which are slow.
-                slope = (plain / width).clamp_min_(-20).sigmoid_()
-            else:
-                above, below = (func(plain + side * width, *rest, **kwargs) for side in (2, -2))
-                slope = above.sub_(below).div_(4 * width)
+        plain = z.detach()
+        width = self._width(plain)
+        if func in _RELUS:
+            # The floor keeps out subnormal numbers, which are slow.
+            slope = (plain / width).clamp_min_(-20).sigmoid_()
+        else:
+            above, below = (func(plain + side * width, *rest, **kwargs) for side in (2, -2))
+            slope = above.sub_(below).div_(4 * width)
         return _WithSlope.apply(z, slope, lambda z: func(z, *rest, **kwargs))
 
     def _max_pool(
@@ -75,7 +75,8 @@ class _Softened(TorchFunctionMode):
 
     def _softness_of(self, z: Tensor) -> Tensor:
         # Some nets fold patches or crops into the batch.
-        return self.softness.repeat_interleave(len(z) // len(self.softness))
+        copies = z.shape[0] // self.softness.shape[0]
+        return self.softness if copies == 1 else self.softness.repeat_interleave(copies)
 
     def _applies(self, args: Any, kwargs: dict[str, Any]) -> bool:
         if not (args and isinstance(args[0], Tensor) and args[0].requires_grad):
@@ -83,17 +84,18 @@ class _Softened(TorchFunctionMode):
         others = (*args[1:], *kwargs.values())
         if any(isinstance(other, Tensor) and other.requires_grad for other in others):
             return False
-        return bool(args[0].ndim > 1 and len(args[0]) % len(self.softness) == 0)
+        return bool(args[0].ndim > 1 and args[0].shape[0] % self.softness.shape[0] == 0)
 
     def _width(self, z: Tensor) -> Tensor:
-        size: Tensor = torch.linalg.vector_norm(z, 1, list(range(1, z.ndim))) / z[0].numel()
-        return per_row((size * self._softness_of(z)).clamp_min(1e-20).to(z.dtype), z)
+        total: Tensor = torch.linalg.vector_norm(z, 1, list(range(1, z.ndim)), keepdim=True)
+        total.mul_(per_row(self._softness_of(z), z)).mul_(z.shape[0] / z.numel())
+        return total.clamp_min_(1e-20)
 
 
 class _WithSlope(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, z: Tensor, slope: Tensor, activate: Callable[[Tensor], Tensor]) -> Tensor:
-        ctx.slope = slope
+        ctx.save_for_backward(slope)
         output = activate(z)
         if output is z:
             ctx.mark_dirty(z)
@@ -101,5 +103,4 @@ class _WithSlope(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        slope, ctx.slope = ctx.slope, None  # spent: its memory becomes the answer
-        return slope.mul_(gradient), None, None
+        return ctx.saved_tensors[0] * gradient, None, None
