@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from models import Wrapped, linear_model, lowest_margins, rows_for, truly_broken
+from models import Wrapped, linear_model, lowest_margins, rows_for, small_cnn, truly_broken
 from torch import nn
 
 import brinkline as bl
+from brinkline.evaluation.mending import Mended, mend
+from brinkline.evaluation.setting import open_setting
 
 EPS = 0.02
 MODEL = linear_model(features=96)
@@ -108,6 +110,16 @@ def test_a_model_outside_torch_gets_queries_and_no_trust(answer):
     assert result.broken.any()
     assert (result.broken <= truly_broken(MODEL, X, y, "linf", EPS)).all()
     assert not result.trustworthy
+
+
+def test_a_healthy_net_is_spared_the_trial_of_remedies():
+    net = small_cnn()
+    branched = Wrapped(net, lambda x: 0.5 * x.relu() + 0.5 * x.tanh())
+    x, y = rows_for(branched, rows=20, shape=(3, 8, 8))
+    with open_setting(branched, (x, y), "linf", EPS) as setting:
+        before = setting.whole.model.meter.backward
+        assert mend(setting) == Mended([setting.whole.surrogate])
+        assert setting.whole.model.meter.backward == before
 
 
 def test_a_random_model_gets_its_true_chance():

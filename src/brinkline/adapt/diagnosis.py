@@ -43,11 +43,17 @@ class _Change:
 
 def diagnose(remedy: Remedy, x: Tensor, moved: Tensor) -> Diagnosis:
     changes, logits = _compare(remedy, x, moved)
-    bridges = {}
+    bridges, was_cut = {}, False
     for place, change in changes.items():
-        followed = _followed(place, changes)
-        if followed and not any(_explains(change, changes[at], cosine) for cosine, at in followed):
-            cosine, source = followed[0]
+        was_cut |= change.was_cut
+        verdicts = {
+            (cosine, source): _explains(change, changes[source], cosine)
+            for cosine, source in _followed(place, changes)
+        }
+        # In an unbroken graph, two tensors with no path between them are just parallel branches.
+        blamed = [pair for pair, verdict in verdicts.items() if was_cut or verdict is not None]
+        if blamed and not any(verdicts.values()):
+            cosine, source = blamed[0]
             bridges[place] = Bridge(source, cosine * change.size / changes[source].size)
     taps = [
         place
@@ -55,7 +61,7 @@ def diagnose(remedy: Remedy, x: Tensor, moved: Tensor) -> Diagnosis:
         if change.as_logits is not None
         and torch.equal(change.as_logits.argmax(1), logits.argmax(1))
     ]
-    return Diagnosis(bridges, taps, any(change.was_cut for change in changes.values()))
+    return Diagnosis(bridges, taps, was_cut)
 
 
 def _compare(remedy: Remedy, x: Tensor, moved: Tensor) -> tuple[dict[Place, _Change], Tensor]:
@@ -114,8 +120,8 @@ def _followed(place: Place, changes: dict[Place, _Change]) -> list[tuple[float, 
     return [(cosine, other) for cosine, other in cosines[:_SUSPECTS] if abs(cosine) > _FOLLOWS]
 
 
-def _explains(change: _Change, source: _Change, cosine: float) -> bool:
-    """Whether the derivative between two tensors agrees with how their changes go together."""
+def _explains(change: _Change, source: _Change, cosine: float) -> bool | None:
+    """Whether the derivative between two tensors agrees with their changes; None if no path."""
     try:
         (pulled,) = torch.autograd.grad(
             change.along, [source.edge], retain_graph=True, allow_unused=True
@@ -123,6 +129,6 @@ def _explains(change: _Change, source: _Change, cosine: float) -> bool:
     except RuntimeError:  # no derivative is implemented, or a value it needs was overwritten
         return False
     if pulled is None:
-        return False
+        return None
     agreement = EUCLIDEAN.steepest(pulled.reshape(1, -1))[0] @ source.direction.to(pulled)
     return float(agreement) / cosine > _HEALTHY

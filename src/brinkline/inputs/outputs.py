@@ -94,7 +94,8 @@ def unwrap(output: Any, x: Tensor) -> Tensor:
             f"the model returned shape {tuple(values.shape)} for {len(x)} rows; "
             "a classifier returns (rows, classes)"
         )
-    return values.reshape(len(x), -1)
+    # A needless view would look like a step between the logits and the output.
+    return values if values.ndim == 2 else values.reshape(len(x), -1)
 
 
 def _main_entry(output: Any) -> Any:
