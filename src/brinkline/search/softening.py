@@ -66,7 +66,7 @@ class _Softened(TorchFunctionMode):
         self, z: Tensor, kernel_size: Any, stride: Any = None, padding: Any = 0, **rest: Any
     ) -> Tensor:
         """Some of the gradient goes to the units that lost, as it would under an average."""
-        exact = F.max_pool2d(z, kernel_size, stride, padding, **rest)
+        exact: Tensor = F.max_pool2d(z, kernel_size, stride, padding, **rest)
         mean = F.avg_pool2d(z, kernel_size, stride, padding, rest.get("ceil_mode", False))
         if mean.shape != exact.shape:
             return exact
