@@ -1,5 +1,6 @@
 """The default evaluation against known answers."""
 
+import gc
 import itertools
 
 import pytest
@@ -12,6 +13,7 @@ from torch import nn
 import brinkline as bl
 from brinkline.demo import assets
 from brinkline.evaluation import setting
+from brinkline.evaluation.field import Field
 
 NORMS = [("linf", 0.04), ("l2", 0.15)]
 
@@ -193,6 +195,17 @@ def test_parts_join_up_and_report_progress(monkeypatch):
 
     assert torch.equal(result.broken, truly_broken(model, x, y, "linf", 0.04))
     assert reports == [(0, 60), (20, 60), (40, 60), (60, 60)]
+
+
+def test_a_parts_memory_is_freed_without_the_garbage_collector():
+    model = linear_model()
+    gc.collect()
+    gc.disable()
+    try:
+        bl.evaluate(model, rows_for(model), eps=0.04)
+        assert not any(type(thing) is Field for thing in gc.get_objects())
+    finally:
+        gc.enable()
 
 
 def test_the_cost_is_what_the_model_saw():

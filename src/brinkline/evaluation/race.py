@@ -38,7 +38,8 @@ _NOTABLE_GAIN = 0.01
 
 @dataclass
 class _Search:
-    rule: Callable[[int], Rule[Any]]  # from its number of steps
+    # From its number of steps. A bound method would keep the field alive in a reference cycle.
+    rule: Callable[["_Race", int], Rule[Any]]
     steps: tuple[int, ...]  # by round; the last holds for all later rounds
     resumes: bool  # from the pair's best point
     tries: Tensor  # per pair; for a search that resumes, since that point last moved
@@ -66,9 +67,9 @@ class _Race:
         self.turns = 0
         self.widening = 0.0  # from 0 on a smooth loss to 1 on a rugged one
         tries = field.gap.new_zeros(3, len(field))
-        self.restart = _Search(self._restart, (20, 30, 40, 50, 60), False, tries[0])
-        self.polish = _Search(self._polish, (20, 30, 50, 60), True, tries[1])
-        self.square = _Search(self._square, (24, 48, 100, 200, 400), True, tries[2])
+        self.restart = _Search(_Race._restart, (20, 30, 40, 50, 60), False, tries[0])
+        self.polish = _Search(_Race._polish, (20, 30, 50, 60), True, tries[1])
+        self.square = _Search(_Race._square, (24, 48, 100, 200, 400), True, tries[2])
 
     def run(self) -> Lessons:
         pilot = self._pilot()
@@ -137,7 +138,7 @@ class _Race:
         if search.retired or search.reach == 0:
             return 0
         steps = search.steps[min(round_, len(search.steps) - 1)]
-        price = steps * (1 + search.rule(steps).uses_gradient)
+        price = steps * (1 + search.rule(self, steps).uses_gradient)
         ranked = self._worth_resuming(search) if search.resumes else self._worth_restarting()
         pairs, standing = ranked[: max(1, round(passes / price))], len(self.judge.standing())
         self._turn(search, steps, pairs)
@@ -186,7 +187,7 @@ class _Race:
         attempt = self.turns << 32 | torch.arange(len(pairs), device=pairs.device)
         start = field.point[pairs] if search.resumes else None
         jobs = Jobs.on(judge.problem, rows, field.aim[pairs], attempt, start)
-        outcome = run(search.rule(steps), judge, jobs)
+        outcome = run(search.rule(self, steps), judge, jobs)
         self.turns += 1
         # Which job felled a row depends on the batch size, so a fallen row's scores are not used.
         fell = judge.success[rows]
