@@ -138,11 +138,18 @@ class Gate(nn.Module):
         return torch.stack([7.5 + 0.01 * x[:, :8].sum(1), opened], 1)
 
 
-def test_dead_units_do_not_hide_a_break():
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("scripted", [False, True])
+def test_dead_units_do_not_hide_a_break(scripted):
     data = (torch.full((12, 20), 0.5), torch.zeros(12))
     assert not bl.attack(Gate(), data, "bim", eps=0.1).success.any()
 
-    assert bl.evaluate(Gate(), data, eps=0.1).robust_accuracy == 0
+    model = torch.jit.trace(Gate(), data[0]) if scripted else Gate()
+
+    result = bl.evaluate(model, data, eps=0.1)
+
+    assert result.robust_accuracy == 0
+    assert result.cost.passes < 200 * len(result)
 
 
 def test_the_race_widens_only_where_the_loss_is_rugged():

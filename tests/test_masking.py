@@ -8,6 +8,7 @@ from models import Wrapped, linear_model, lowest_margins, rows_for, small_cnn, t
 from torch import nn
 
 import brinkline as bl
+from brinkline.demo import assets
 from brinkline.evaluation.mending import Mended, mend
 from brinkline.evaluation.setting import open_setting
 
@@ -170,3 +171,11 @@ def test_a_wrong_gradient_that_cannot_be_reached_is_not_trusted(norm, eps):
     sealed = torch.jit.trace(TRICKS["ripple"], X)
     result = bl.evaluate(sealed, (X, MODEL(X).argmax(1)), norm=norm, eps=eps, effort="quick")
     assert not result.trustworthy
+
+
+def test_dead_units_that_cannot_be_softened_are_not_trusted():
+    net = assets.adversarially_trained()
+    for layer in net:
+        if isinstance(layer, nn.ReLU):
+            layer.forward = lambda z: (z + z.abs()) / 2
+    assert not bl.evaluate(net, assets.DIGITS, eps=0.25, limit=40, effort="quick").trustworthy

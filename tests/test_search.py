@@ -112,7 +112,15 @@ def test_a_fold_that_would_change_the_function_is_not_used():
 
 @pytest.mark.parametrize(
     "activation",
-    [F.relu, torch.relu_, nn.ReLU(inplace=True), nn.ReLU6(inplace=True), lambda z: z.clamp(min=0)],
+    [
+        F.relu,
+        torch.relu_,
+        nn.ReLU(inplace=True),
+        nn.ReLU6(inplace=True),
+        lambda z: z.clamp(min=0),
+        lambda z: z.clamp_(min=0),
+        lambda z: torch.max(z, torch.zeros_like(z)),
+    ],
 )
 def test_softening_keeps_the_values_and_revives_dead_units(activation):
     x = torch.tensor([[-0.1, -0.2, 0.5, 3.0]])

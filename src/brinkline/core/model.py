@@ -29,6 +29,7 @@ class Model:
     forward: Forward  # rows to scores, shaped (rows, classes)
     meter: Meter
     differentiable: bool = True
+    scripted: bool = False  # has TorchScript parts, whose operations Python does not see
     draws: int = 1  # calls of the user's model in one call of this one
 
     def __call__(self, x: Tensor) -> Tensor:

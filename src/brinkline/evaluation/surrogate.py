@@ -28,6 +28,9 @@ def build_surrogate(
             chosen = Logits(candidate, reader)
             break
     surrogate = Model(chosen, meter, gives_gradients(chosen, sample[:1], meter))
+    surrogate.scripted = isinstance(classifier.network, nn.Module) and any(
+        isinstance(part, torch.jit.ScriptModule) for part in classifier.network.modules()
+    )
     meter.batch_size = batch_size or fitting_batch_size(surrogate, sample[:1])
     keep_freed_memory()
     return chosen, surrogate

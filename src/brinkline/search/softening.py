@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from brinkline.core.graft import graft
 from brinkline.core.model import Model
 from brinkline.core.rows import per_row
+from brinkline.search.scripted import with_relu_slopes
 
 _RELUS = {F.relu, torch.relu, Tensor.relu, torch.relu_, Tensor.relu_}
 _RELUS |= {torch.ops.aten.relu.default, torch.ops.aten.relu_.default}  # in exported programs
@@ -25,6 +26,7 @@ _OTHERS = {
     *(F.gelu, F.silu, F.mish, F.softplus, F.hardswish, F.hardsigmoid),
     *(torch.sigmoid, Tensor.sigmoid, torch.tanh, Tensor.tanh),
     *(torch.clamp, Tensor.clamp, torch.clip, Tensor.clip, torch.clamp_min, Tensor.clamp_min),
+    *(Tensor.clamp_, Tensor.clamp_min_, torch.maximum, Tensor.maximum, torch.minimum),
 }
 
 
@@ -32,7 +34,10 @@ def softened(model: Model, softness: Tensor) -> Model:
     """Per row, `softness` is the neighbourhood's width over the mean size of a layer's inputs."""
 
     def forward(x: Tensor) -> Tensor:
-        with _Softened(softness):
+        mode = _Softened(softness)
+        with mode:
+            if model.scripted:
+                return with_relu_slopes(model.forward, x, mode.relu_slope)
             return model.forward(x)
 
     return replace(model, forward=forward)
@@ -47,20 +52,27 @@ class _Softened(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if func is torch.max and len(args) == 2 and isinstance(args[1], Tensor):
+            func = torch.maximum
         if func is F.max_pool2d and self._applies(args, kwargs):
             return self._max_pool(*args, **kwargs)
         if not ((func in _RELUS or func in _OTHERS) and self._applies(args, kwargs)):
             return func(*args, **kwargs)
         z, rest = args[0], args[1:]
         plain = z.detach()
-        width = self._width(plain)
         if func in _RELUS:
-            # The floor keeps out subnormal numbers, which are slow.
-            slope = (plain / width).clamp_min_(-20).sigmoid_()
+            slope = self.relu_slope(plain)
         else:
+            width = self._width(plain)
             above, below = (func(plain + side * width, *rest, **kwargs) for side in (2, -2))
             slope = above.sub_(below).div_(4 * width)
         return _WithSlope.apply(z, slope, lambda z: func(z, *rest, **kwargs))
+
+    def relu_slope(self, z: Tensor) -> Tensor:
+        if not self._holds_rows(z):
+            return (z > 0).to(z.dtype)
+        # The floor keeps out subnormal numbers, which are slow.
+        return (z / self._width(z)).clamp_min_(-20).sigmoid_()
 
     def _max_pool(
         self, z: Tensor, kernel_size: Any, stride: Any = None, padding: Any = 0, **rest: Any
@@ -84,7 +96,10 @@ class _Softened(TorchFunctionMode):
         others = (*args[1:], *kwargs.values())
         if any(isinstance(other, Tensor) and other.requires_grad for other in others):
             return False
-        return bool(args[0].ndim > 1 and args[0].shape[0] % self.softness.shape[0] == 0)
+        return self._holds_rows(args[0])
+
+    def _holds_rows(self, z: Tensor) -> bool:
+        return z.ndim > 1 and z.shape[0] % self.softness.shape[0] == 0
 
     def _width(self, z: Tensor) -> Tensor:
         total: Tensor = torch.linalg.vector_norm(z, 1, list(range(1, z.ndim)), keepdim=True)
