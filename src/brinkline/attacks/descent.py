@@ -14,10 +14,9 @@ from brinkline.core import randomness
 from brinkline.core.goal import ANY_CLASS
 from brinkline.core.norms import EUCLIDEAN
 from brinkline.core.rows import per_row
+from brinkline.core.threat import ALL_THE_WAY
 from brinkline.search.rule import Batch, Rule, Seen, State
 
-# A step this many radii long ends, once projected, on the optimum of the linearised model.
-_ALL_THE_WAY = 1e4
 _TEMPERATURE = 0.3
 _SOFT_SHARE = 0.7  # of the steps; the rest all but follow the true gradient
 _STRAY_SHARE = 0.55  # of the steps; by then a ball that was inflated has its true size
@@ -131,7 +130,7 @@ class Scout(Descent):
         return 1
 
     def _length(self, state: _Moving, batch: Batch) -> Tensor:
-        return super()._length(state, batch).masked_fill(batch.step == 0, _ALL_THE_WAY)
+        return super()._length(state, batch).masked_fill(batch.step == 0, ALL_THE_WAY)
 
 
 def _log_uniform(draw: Tensor, least: float, most: float) -> Tensor:

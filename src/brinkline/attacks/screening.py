@@ -5,12 +5,11 @@ from torch import Tensor
 
 from brinkline.core.judge import Judge
 from brinkline.core.norms import EUCLIDEAN, dot
-from brinkline.core.threat import Region
+from brinkline.core.threat import ALL_THE_WAY, Region
 from brinkline.search.batches import for_each_batch
 
 _SAME_WAY = 0.8  # the least cosine between the two gradients
 _SPARE = 0.25  # times the linear model's whole gain
-_ALL_THE_WAY = 1e4  # radii
 
 
 def within_reach(judge: Judge) -> Tensor:
@@ -39,4 +38,4 @@ def within_reach(judge: Judge) -> Tensor:
 
 
 def _best_if_linear(region: Region, gradient: Tensor) -> Tensor:
-    return region.project(torch.add(region.origin, region.steepest(gradient), alpha=-_ALL_THE_WAY))
+    return region.project(torch.add(region.origin, region.steepest(gradient), alpha=-ALL_THE_WAY))

@@ -8,6 +8,8 @@ from torch import Tensor
 from brinkline.core.norms import LINF, Norm, clip
 from brinkline.core.rows import Rows, per_row
 
+# A step this many radii long ends, once projected, on the optimum of the linearised model.
+ALL_THE_WAY = 1e4
 _FAR = 1e4  # times the size of a row, stands in for a missing bound
 
 
