@@ -1,0 +1,1 @@
+"""Defences as ordinary modules."""

@@ -1,0 +1,1 @@
+"""Recipes that train a model, and the folder that stores it."""
