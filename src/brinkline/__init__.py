@@ -1,5 +1,6 @@
 """How robust is a classifier, really?"""
 
+from brinkline.adapt.tools import BPDA, EOT, Reparameterised
 from brinkline.core.errors import InputError
 from brinkline.core.findings import Finding
 from brinkline.evaluation.distance import distance
@@ -10,10 +11,13 @@ from brinkline.evaluation.results import Distances, Found, Result, load
 
 __version__ = VERSION
 __all__ = [
+    "BPDA",
+    "EOT",
     "Distances",
     "Finding",
     "Found",
     "InputError",
+    "Reparameterised",
     "Result",
     "attack",
     "distance",

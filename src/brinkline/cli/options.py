@@ -17,6 +17,9 @@ NORM_HELP = "linf, l2, l1 or l0."
 EPS_HELP = "The radius in the data's units, such as 0.3 or 8/255."
 Target = Annotated[str | None, typer.Option(help="Only reaching this class counts as a break.")]
 Reject = Annotated[int | None, typer.Option(help="The model's class for 'no answer'.")]
+Surrogate = Annotated[
+    str | None, typer.Option(help="A model for the searches to run on. MODEL stays the judge.")
+]
 Bounds = Annotated[str, typer.Option(help="The lowest and highest value of the data.")]
 Mean = Annotated[str | None, typer.Option(help="Subtracted before the model, per channel: a,b,c.")]
 Std = Annotated[str | None, typer.Option(help="Divided by before the model, per channel: a,b,c.")]
@@ -31,6 +34,7 @@ def common_keywords(given: dict[str, Any]) -> dict[str, Any]:
     """A command's shared arguments, from its context, as keywords of the library."""
     keywords = {name: given[name] for name in ("reject", "limit", "seed", "batch_size")}
     keywords |= {name: _numbers(given[name], f"--{name}") for name in ("bounds", "mean", "std")}
+    keywords["surrogate"] = given.get("surrogate")
     keywords["device"] = given["device"] or ("cuda" if torch.cuda.is_available() else None)
     keywords["targets"] = None if given["target"] is None else literal(given["target"])
     return keywords

@@ -37,6 +37,8 @@ def distance(
                 "the model's output is random, so no one change is the smallest that fools it. "
                 "Use evaluate at a radius, or switch the noise off"
             )
+        if setting.given is not None:
+            setting.whole.surrogate = setting.given.model
         search = _Search(setting, plan)
         adversarial, found = setting.solve(search.run)
         setting.findings += _doubts(int(found.isinf().sum()), search.masked)

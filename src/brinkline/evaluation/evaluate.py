@@ -85,6 +85,8 @@ class _Evaluation:
         self.chances: list[tuple[Tensor, Tensor]] = []
         mended = mend(setting)
         self.surrogates = mended.surrogates
+        if setting.given is not None:
+            self.surrogates.insert(0, setting.given.model)
         if mended.finding is not None:
             self._note(mended.finding)
 

@@ -45,9 +45,12 @@ def attack(
         TargetCase(common.pop("targets"), work) if isinstance(common.get("targets"), str) else None
     )
     with open_setting(model, data, norm, eps, **common) as setting:
+        if setting.given is not None:
+            setting.whole.surrogate = setting.given.model
         if chosen.needs_gradient and not setting.whole.surrogate.differentiable:
             raise InputError(
-                f"{name} needs gradients, and the model gives none; use evaluate, or square"
+                f"{name} needs gradients, and the model gives none; use evaluate or square, or "
+                "give a surrogate"
             )
         adversarial, distance = setting.solve(case or work)
         record, goal = closing_record(setting, method=name, **options), setting.whole.goal

@@ -41,6 +41,8 @@ def closing_record(setting: Setting, **choices: Any) -> dict[str, Any]:
             "break, so rows left standing may still get no usable answer."
         )
         findings.append(Finding("nan-output", message, casts_doubt=True))
+    if setting.given is not None:
+        choices["surrogate"] = True
     details = {
         "threat": {
             "norm": threat.norm.name,

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, TypedDict, Unpack
 
@@ -17,7 +17,7 @@ from brinkline.core.judge import Judge
 from brinkline.core.model import Meter, Model
 from brinkline.core.norms import clip
 from brinkline.core.problem import Problem
-from brinkline.evaluation.surrogate import build_surrogate
+from brinkline.evaluation.surrogate import GivenSurrogate, build_surrogate, read_surrogate
 from brinkline.inputs import probes
 from brinkline.inputs.arguments import read_count, read_device, read_goal, read_normalisation
 from brinkline.inputs.borrowing import first_weight, in_eval_mode, on_device, own_process_state
@@ -42,6 +42,7 @@ class Common(TypedDict, total=False):
     std: Any
     targets: Any
     reject: int | None
+    surrogate: Any  # a model for the searches to run on, in any form that the model may take
     seed: int
     limit: int | None
     batch_size: int | None
@@ -55,6 +56,7 @@ class Setting:
     network: Callable[..., Any]
     single_draw: Model  # for a random model, whole.model is a vote among many of these
     logits: Logits  # what the surrogate calls
+    given: GivenSurrogate | None
     layout: Layout
     device: torch.device
     is_random: bool
@@ -100,16 +102,22 @@ def open_setting(
         raise InputError(f"unknown option {min(unknown)!r}")
     seed = read_count(options.get("seed", 0), "seed", least=0)
     device = read_device(options.get("device"))
-    with own_process_state(seed):
-        network = load_model(model)
-        if device is not None:
-            network = on_device(network, device)
-        with in_eval_mode(network):
-            yield _read_setting(network, data, norm, eps, options)
+    with own_process_state(seed), ExitStack() as borrowed:
+
+        def borrow(model: Any) -> Any:
+            network = load_model(model)
+            if device is not None:
+                network = on_device(network, device)
+            borrowed.enter_context(in_eval_mode(network))
+            return network
+
+        network, surrogate = borrow(model), options.get("surrogate")
+        stand_in = None if surrogate is None else borrow(surrogate)
+        yield _read_setting(network, stand_in, data, norm, eps, options)
 
 
 def _read_setting(
-    network: Callable[..., Any], data: Any, norm: Any, eps: Any, options: Common
+    network: Callable[..., Any], stand_in: Any, data: Any, norm: Any, eps: Any, options: Common
 ) -> Setting:
     started, findings = time.perf_counter(), list[Finding]()
     limit, batch_size = (
@@ -146,6 +154,11 @@ def _read_setting(
     whole = Problem(
         x, goal, key, threat, vote_shares(judged, _VOTES) if is_random else judged, surrogate
     )
+    given = None
+    if stand_in is not None:
+        stand_in = classifier.with_network(on_device(stand_in, device))
+        rows = torch.cat([sample, far])
+        given = read_surrogate(stand_in, logits, meter, rows, options.get("reject"), batch_size)
     return Setting(
-        whole, network, judged, logits, layout, device, is_random, findings, options, started
+        whole, network, judged, logits, given, layout, device, is_random, findings, options, started
     )

@@ -1,14 +1,16 @@
 """Choose the model that the searches run on."""
 
 from contextlib import suppress
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 
+from brinkline.adapt.tools import EOT
 from brinkline.core.errors import InputError
 from brinkline.core.model import Meter, Model
 from brinkline.inputs.classifier import Classifier, Logits, gives_gradients
-from brinkline.inputs.outputs import Reader
+from brinkline.inputs.outputs import Form, Reader
 from brinkline.search.cheap_passes import faster_copies, fitting_batch_size, keep_freed_memory
 
 
@@ -34,6 +36,50 @@ def build_surrogate(
     meter.batch_size = batch_size or fitting_batch_size(surrogate, sample[:1])
     keep_freed_memory()
     return chosen, surrogate
+
+
+@dataclass(frozen=True)
+class GivenSurrogate:
+    model: Model
+    is_exact: bool  # its forward pass is the model's, so that only its gradient differs
+
+
+def read_surrogate(
+    classifier: Classifier,
+    own: Logits,
+    meter: Meter,
+    sample: Tensor,
+    reject: int | None,
+    batch_size: int | None,
+) -> GivenSurrogate:
+    """The user's surrogate, with its scores laid out as the model's are."""
+    try:
+        reader = Reader.of(Model(classifier, meter).scores(sample), own.reader.classes)
+    except InputError as error:
+        raise InputError(f"in the surrogate, {error}") from error
+    lacks_reject = reject is not None and reader.classes == own.reader.classes - 1
+    unnamed = own.reader.form is Form.LABELS and reader.classes > own.reader.classes
+    if reader.classes != own.reader.classes and not (lacks_reject or unnamed):
+        raise InputError(
+            f"the surrogate scores {reader.classes} classes, and the model {own.reader.classes}"
+        )
+    fitting = meter.batch_size
+    logits, model = build_surrogate(classifier, reader, meter, sample, batch_size)
+    meter.batch_size = min(meter.batch_size, fitting)
+
+    def forward(x: Tensor) -> Tensor:
+        scores = logits(x)
+        if lacks_reject and reject is not None:
+            place, never = reject % own.reader.classes, scores.detach().amin(1, keepdim=True) - 1
+            scores = torch.cat([scores[:, :place], never, scores[:, place:]], 1)
+        laid_out = scores if reader.form is Form.LABELS else own.reader.inner_logits(scores)
+        assert laid_out is not None
+        return laid_out
+
+    network = classifier.network
+    draws = network.draws if isinstance(network, EOT) else 1
+    is_exact = reader == own.reader and _agrees(classifier, own.classifier, meter, sample)
+    return GivenSurrogate(replace(model, forward=forward, draws=draws), is_exact)
 
 
 def _agrees(candidate: Classifier, original: Classifier, meter: Meter, sample: Tensor) -> bool:
