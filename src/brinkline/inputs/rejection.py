@@ -1,0 +1,61 @@
+"""Models that may decline to answer."""
+
+import math
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from brinkline.core.errors import InputError
+from brinkline.inputs.loading import load_model
+from brinkline.inputs.outputs import Form, Reader, unwrap
+
+_FAR = 1e4  # log-odds that stand in for those of a probability of 0 or 1
+
+
+def declared_reject(network: Any, given: int | None = None) -> int | None:
+    """The output that means "no answer": the caller's, or else the model's `reject_class`."""
+    return getattr(network, "reject_class", None) if given is None else given
+
+
+def read_threshold(value: Any) -> float:
+    if not (isinstance(value, Real) and 0 <= float(value) < 1):
+        raise InputError(f"a threshold is a probability from 0 up to, but not, 1; not {value!r}")
+    return float(value)
+
+
+def class_odds(logits: Tensor) -> Tensor:
+    """Each class's log-odds against all the others. Unlike probabilities, they never saturate."""
+    top = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, logits.argmax(1, True), True)
+    shares = logits.log_softmax(1)
+    others = shares.masked_fill(top, -torch.inf).clamp_min(-_FAR)
+    return shares - torch.where(top, others.logsumexp(1, True), (-others.exp()).log1p())
+
+
+class RejectBelow(nn.Module):
+    """`model`, with one more output that wins when the top probability is below `threshold`.
+
+    `model` returns logits, or else say `probabilities=True`.
+    """
+
+    reject_class = -1
+
+    def __init__(self, model: Any, threshold: float, *, probabilities: bool = False) -> None:
+        super().__init__()
+        self.model, self.threshold = load_model(model), read_threshold(threshold)
+        self.gives_probabilities = probabilities
+        if declared_reject(self.model) is not None:
+            raise InputError("the model has a reject output already")
+
+    def forward(self, x: Tensor) -> Tensor:
+        outputs = unwrap(self.model(x), x)
+        forms = (Form.LOGITS, Form.PROBABILITIES), (Form.ONE_LOGIT, Form.ONE_PROBABILITY)
+        form = forms[outputs.shape[1] == 1][self.gives_probabilities]
+        return with_bar(class_odds(Reader(form, outputs.shape[1]).logits(outputs)), self.threshold)
+
+
+def with_bar(odds: Tensor, threshold: float) -> Tensor:
+    """`odds`, and a last column that holds the log-odds of `threshold`."""
+    bar = math.log(threshold / (1 - threshold)) if threshold else -_FAR
+    return torch.cat([odds, odds.new_full((len(odds), 1), bar)], 1)
