@@ -18,10 +18,10 @@ from brinkline.core.norms import NORMS
 from brinkline.core.threat import Threat
 from brinkline.evaluation.setting import open_setting
 from brinkline.search.cheap_passes import faster_copies
+from brinkline.search.first_layer import speed_up_backward
 from brinkline.search.loop import run
 from brinkline.search.rule import Jobs
 from brinkline.search.softening import softened
-from brinkline.search.strided import speed_up_backward
 
 
 def gradient_of(network, x):
@@ -69,14 +69,17 @@ def test_random_numbers_follow_the_key_and_are_uniform():
 
 @given(
     kernel=st.tuples(st.integers(1, 7), st.integers(1, 7)),
-    stride=st.integers(2, 4),
-    padding=st.sampled_from([0, 1, (3, 2), "valid"]),
+    stride=st.integers(1, 4),
+    padding=st.sampled_from([0, 1, (3, 2), "valid", "same"]),
+    channels=st.integers(1, 4),
     size=st.tuples(st.integers(7, 12), st.integers(7, 12)),
 )
-def test_the_strided_backward_equals_the_stock_one(kernel, stride, padding, size):
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_the_first_layers_backward_equals_the_stock_one(kernel, stride, padding, channels, size):
     torch.manual_seed(0)
-    stock = nn.Conv2d(3, 5, kernel, stride, padding).requires_grad_(False)
-    fast, x = copy.deepcopy(stock), torch.randn(2, 3, *size)
+    stock = nn.Conv2d(channels, 100, kernel, 1 if padding == "same" else stride, padding)
+    fast = copy.deepcopy(stock.double().requires_grad_(False))
+    x = torch.randn(2, channels, *size, dtype=torch.float64)
     speed_up_backward(fast)
 
     assert "forward" in vars(fast)
@@ -91,6 +94,25 @@ def test_the_fastest_copy_folds_batch_norms_and_keeps_the_function():
     assert not torch.allclose(twin[0].weight, model[0].weight)
     torch.testing.assert_close(twin(x), model(x))
     torch.testing.assert_close(gradient_of(twin, x), gradient_of(model, x))
+
+
+@pytest.mark.parametrize("reused", [False, True])
+def test_flattening_is_folded_only_where_that_keeps_the_function(reused):
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.head = small_cnn()[:-1], small_cnn()[-1]
+
+        def forward(self, x):
+            features = self.body(x)
+            return self.head(features) + reused * features[:, :4]
+
+    model = Net().eval()
+    x, y = rows_for(model, rows=4, shape=(3, 8, 8))
+    with open_setting(model, (x, y), "linf", 0.1) as setting, torch.enable_grad():
+        twin = setting.logits.classifier.network
+        assert torch.equal(twin.head.weight, model.head.weight) == reused
+        torch.testing.assert_close(gradient_of(twin, x), gradient_of(model, x))
 
 
 def test_a_fold_that_would_change_the_function_is_not_used():

@@ -32,15 +32,19 @@ class Judge:
         """Judge one point for each entry of `rows`, which may repeat. Says which points fool."""
         if len(rows) == 0:
             return torch.zeros_like(rows, dtype=torch.bool)
-        threat, origin = self.problem.threat, self.problem.x[rows]
-        points = threat.admit(origin, torch.where(points.isfinite(), points, origin))
+        threat, origin = self.problem.threat, self.problem.x.index_select(0, rows)
+        if not points.sum().isfinite():
+            points = torch.where(points.isfinite(), points, origin)
+        points = threat.admit(origin, points)
         fools = self.problem.goal.take(rows).is_met(self._scores(points))
         wins = indices(fools)
-        fools[wins] = threat.allows(origin[wins], points[wins])
-        distance = threat.norm.size(points - origin).masked_fill_(~fools, torch.inf)
-        closer = group_records(rows, distance, self.distance)
-        self.adversarial[rows[closer]] = points[closer]
-        self.distance[rows[closer]] = distance[closer]
+        if len(wins):
+            rows, origin, points = (each.index_select(0, wins) for each in (rows, origin, points))
+            fools[wins] = allowed = threat.allows(origin, points)
+            distance = threat.norm.size(points - origin).masked_fill_(~allowed, torch.inf)
+            closer = group_records(rows, distance, self.distance)
+            self.adversarial.index_copy_(0, rows[closer], points.index_select(0, closer))
+            self.distance[rows[closer]] = distance[closer]
         return fools
 
     def _scores(self, points: Tensor) -> Tensor:

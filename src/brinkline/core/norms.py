@@ -74,6 +74,10 @@ class L2(Norm):
         size: Tensor = torch.linalg.vector_norm(change.flatten(1), dim=1)
         return size
 
+    def slope(self, gradient: Tensor) -> Tensor:
+        largest = LINF.size(gradient).clamp_min_(torch.finfo(gradient.dtype).tiny)
+        return self.size(gradient / per_row(largest, gradient)).mul_(largest)
+
     def steepest(self, gradient: Tensor) -> Tensor:
         # Squares of very small or large gradients leave float32, so bring them near 1 first.
         tiny = torch.finfo(gradient.dtype).tiny

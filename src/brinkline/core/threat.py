@@ -47,6 +47,12 @@ class Threat:
         assert self.eps is not None
         return change * torch.where(self.eps > 0, 1 / self.eps, 0).to(change.dtype)
 
+    def steepest(self, gradient: Tensor) -> Tensor:
+        """The change as long as the radius that gains most along the gradient, box aside."""
+        assert self.eps is not None
+        eps = self.eps.to(gradient.dtype)
+        return self.norm.steepest(gradient * eps if eps.numel() > 1 else gradient).mul_(eps)
+
     def admit(self, origin: Tensor, point: Tensor) -> Tensor:
         """`point`, moved if need be so that it is allowed in exact arithmetic too."""
         point = clip(point, self.lower, self.upper)
@@ -56,27 +62,28 @@ class Threat:
             return self.around(origin).project(point)
         exact_origin = origin.double()
         if self.norm is LINF:
-            change = clip(point - exact_origin, -self.eps, self.eps)
+            change = clip(point.double() - exact_origin, -self.eps, self.eps)
         else:
             # The spare millionth lets a check that sums in float32 agree.
             change = self.around(exact_origin).project(point.double(), 1 - 1e-6) - exact_origin
         rounded = (exact_origin + change).to(origin.dtype)
-        rounded_outwards = (rounded - exact_origin).abs_() > change.abs_()
-        # Few values are affected, and nextafter is slow.
-        where = rounded_outwards.nonzero(as_tuple=True)
-        rounded[where] = torch.nextafter(rounded[where], origin[where])
-        return clip(rounded, self.lower, self.upper)
+        excess = (rounded.double() - exact_origin).abs_().sub_(change.abs_())
+        # With weights of 0 and 1, lerp selects exactly, and is much faster than where.
+        inwards = torch.lerp(rounded, origin, excess.sign_().clamp_min_(0).to(origin.dtype))
+        return clip(torch.nextafter(rounded, inwards), self.lower, self.upper)
 
     def allows(self, origin: Tensor, point: Tensor) -> Tensor:
         """Per row: finite, in the box and in the ball."""
-        allowed = (clip(point, self.lower, self.upper) == point) & point.isfinite()
+        # NaN and infinity both leave NaN or infinity here.
+        allowed = LINF.size(clip(point, self.lower, self.upper).sub_(point)) == 0
         if self.eps is None:
-            return allowed.flatten(1).all(1)
-        change = point.double() - origin
+            return allowed
+        change = point.double() - origin.double()
         if self.norm.counts:
-            return allowed.flatten(1).all(1) & (self.norm.size(change) <= self.eps)
-        allowed &= (self.eps > 0) | (change == 0)
-        return allowed.flatten(1).all(1) & (self.norm.size(self.relative(change)) <= 1 + 1e-12)
+            return allowed & (self.norm.size(change) <= self.eps)
+        if not self.eps.all():
+            allowed &= LINF.size(change * (self.eps == 0)) == 0
+        return allowed & (self.norm.size(self.relative(change)) <= 1 + 1e-12)
 
 
 @dataclass
@@ -133,10 +140,7 @@ class Region(Rows):
         return torch.addcmul(origin, change, self.eps)
 
     def steepest(self, gradient: Tensor) -> Tensor:
-        """The change as long as the radius that gains most along the gradient, box aside."""
-        if self.eps.numel() > 1:
-            gradient = gradient * self.eps
-        return self.threat.norm.steepest(gradient).mul_(self.eps)
+        return self.threat.steepest(gradient)
 
     def random_point(self, key: Tensor) -> Tensor:
         change = self.threat.norm.inside(key, self.origin)

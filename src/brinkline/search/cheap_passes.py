@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from brinkline.core.model import Model
-from brinkline.search.folding import fold_batch_norms
-from brinkline.search.strided import speed_up_backward
+from brinkline.search.first_layer import speed_up_backward
+from brinkline.search.folding import fold_layers
 
 _CPU_BATCH_BYTES = 12 << 20  # about what stays in a processor's last cache
 _CPU_MOST_BYTES = 512 << 20
@@ -35,13 +35,13 @@ def faster_copies(
         for tensor in (*twin.parameters(), *twin.buffers()):
             if tensor.dtype in (torch.float16, torch.bfloat16):
                 tensor.data = tensor.data.float()  # half-precision gradients underflow
+        convolutions = [layer for layer in twin.modules() if type(layer) is nn.Conv2d]
+        for layer in convolutions if channels_last else ():
+            layer.weight.data = layer.weight.data.to(memory_format=torch.channels_last)
         if folds:
-            fold_batch_norms(twin, try_out)
-        for layer in twin.modules():
-            if type(layer) is nn.Conv2d:
-                if channels_last:
-                    layer.weight.data = layer.weight.data.to(memory_format=torch.channels_last)
-                speed_up_backward(layer)
+            fold_layers(twin, try_out)
+        for layer in convolutions:
+            speed_up_backward(layer)
         yield twin
 
 

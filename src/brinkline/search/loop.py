@@ -47,7 +47,7 @@ class _Loop(Generic[S]):
         self.rule, self.judge, self.jobs, self.keep = rule, judge, jobs, keep
         self.problem = judge.problem
         x = self.problem.x
-        self.outcome = Outcome(x[jobs.row], x.new_full((len(jobs),), torch.inf))
+        self.outcome = Outcome(x.index_select(0, jobs.row), x.new_full((len(jobs),), torch.inf))
         self.waiting = torch.arange(len(jobs), device=x.device)
 
     def run(self) -> Outcome:
@@ -74,7 +74,7 @@ class _Loop(Generic[S]):
         if len(chosen) == 0:
             return None
         jobs, problem = self.jobs.take(chosen), self.problem
-        region = problem.threat.around(problem.x[jobs.row])
+        region = problem.threat.around(problem.x.index_select(0, jobs.row))
         goal, step = problem.goal.take(jobs.row), torch.zeros_like(chosen)
         batch = Batch(chosen.clone(), jobs.row, jobs.aim, jobs.key, goal, region, step)
         return _Running(batch, self.rule.start(batch, jobs.start), self.outcome.take(chosen))
@@ -92,7 +92,7 @@ class _Loop(Generic[S]):
         if self.keep is Keep.FIRST_BREAK:
             # The judge must hear of NaN outputs too, or they would pass for robustness.
             fooled = indices(seen.fooled | seen.gap.isnan())
-            self.judge.submit(batch.row[fooled], state.point[fooled])
+            self.judge.submit(batch.row[fooled], state.point.index_select(0, fooled))
         finished = self.rule.advance(state, batch, seen)
         batch.step = batch.step + 1
         if self.keep is Keep.FIRST_BREAK:
@@ -121,10 +121,10 @@ class _Loop(Generic[S]):
     def _retire(self, running: _Running[S], finished: Tensor) -> None:
         batch, best = running.batch, running.best.take(finished)
         if self.keep is Keep.LAST:
-            best.point = running.state.point[finished]
+            best.point = running.state.point.index_select(0, finished)
         elif self.rule.ends_on_fresh_point and self.keep is Keep.FIRST_BREAK:
             unbroken = finished[~self.judge.success[batch.row[finished]]]
-            self.judge.submit(batch.row[unbroken], running.state.point[unbroken])
+            self.judge.submit(batch.row[unbroken], running.state.point.index_select(0, unbroken))
         self.outcome.put(batch.job[finished], best)
 
     def _refill(self, running: _Running[S], finished: Tensor) -> _Running[S] | None:

@@ -127,7 +127,7 @@ class _Softened(TorchFunctionMode):
         return z.ndim > 1 and z.shape[0] % self.softness.shape[0] == 0
 
     def _width(self, z: Tensor) -> Tensor:
-        total: Tensor = torch.linalg.vector_norm(z, 1, list(range(1, z.ndim)), keepdim=True)
+        total = z.abs().sum(list(range(1, z.ndim)), keepdim=True)
         total.mul_(per_row(self._softness_of(z), z)).mul_(z.shape[0] / z.numel())
         return total.clamp_min_(1e-20)
 
