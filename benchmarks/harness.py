@@ -17,7 +17,9 @@ class Measured(Generic[T]):
     passes: int  # rows forward plus rows backward
 
 
-def measure(model: nn.Module, action: Callable[[], T]) -> Measured[T]:
+def measure(
+    model: nn.Module, action: Callable[[], T], clock: Callable[[], float] = time.perf_counter
+) -> Measured[T]:
     """Passes are counted by a hook on the model, which copies of the model inherit."""
     passes = 0
 
@@ -31,6 +33,6 @@ def measure(model: nn.Module, action: Callable[[], T]) -> Measured[T]:
             output.register_hook(count)
 
     with model.register_forward_hook(on_forward):
-        started = time.perf_counter()
+        started = clock()
         value = action()
-        return Measured(value, time.perf_counter() - started, passes)
+        return Measured(value, clock() - started, passes)

@@ -6,6 +6,7 @@ visdom, which it only uses to draw plots, and the second pins an old requests.
 
 import importlib
 import sys
+import time
 import types
 
 import numpy as np
@@ -68,10 +69,13 @@ def distances(
 
 
 def steady_measure(model: nn.Module, action, seconds: float = 4.0) -> Measured:
-    """The fastest of up to five runs within `seconds`, since short timings are noisy."""
-    runs = [measure(model, action)]
+    """The fastest of up to five runs within `seconds`, since short timings are noisy.
+
+    The clock is the processor time, which on one thread leaves out only other programs' turns.
+    """
+    runs = [measure(model, action, time.process_time)]
     while len(runs) < 5 and sum(run.seconds for run in runs) + runs[0].seconds < seconds:
-        runs.append(measure(model, action))
+        runs.append(measure(model, action, time.process_time))
     return min(runs, key=lambda run: run.seconds)
 
 

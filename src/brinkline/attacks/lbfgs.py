@@ -14,7 +14,7 @@ from brinkline.core.judge import Judge
 from brinkline.core.norms import dot
 from brinkline.core.rows import indices, per_row
 from brinkline.search.batches import first_look, for_each_batch
-from brinkline.search.bracket import search_smallest
+from brinkline.search.bracket import Bracket
 from brinkline.search.loop import Keep, run
 from brinkline.search.rule import Batch, Jobs, Rule, Seen, State
 
@@ -121,6 +121,6 @@ def lbfgs(judge: Judge, *, steps: int = 30, tolerance: float = 0.1) -> None:
         # On a linear model with two classes, this c puts the minimum on the boundary.
         estimate = torch.minimum(estimate, problem.threat.around(latest).reach())
         first = 4 * estimate.square() / _CLEAN_MARGIN
-        search_smallest(passes, first, 1e8 * first, growth=4, tolerance=tolerance)
+        Bracket(first, 1e8 * first, growth=4, tolerance=tolerance).search(passes)
 
     for_each_batch(judge, attack)

@@ -4,7 +4,7 @@ All three step along the steepest direction of the cross-entropy and project. Th
 direction from the log-odds, where a saturated softmax cannot round it to zero.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -15,7 +15,8 @@ from brinkline.core.goal import Goal
 from brinkline.core.judge import Judge
 from brinkline.core.model import Forward, Meter, Model
 from brinkline.core.problem import Problem
-from brinkline.core.threat import Threat
+from brinkline.core.threat import Region, Threat
+from brinkline.search.batches import for_each_batch
 from brinkline.search.loop import Keep, run
 from brinkline.search.rule import Batch, Jobs, Rule, Seen, State
 
@@ -27,28 +28,40 @@ class ProjectedGradient(Rule[State]):
     steps: int
     step_size: float | None = None  # in the data's units
     random_start: bool = False
+    taken: int = 0  # of the steps, before the jobs' given starts
     ends_on_fresh_point = True
 
     def start(self, batch: Batch, given: Tensor | None) -> State:
         region = batch.region
+        if self.taken and given is not None:
+            return State(given)
         return State(region.random_point(batch.key) if self.random_start else region.origin)
 
     def loss(self, state: State, batch: Batch, logits: Tensor) -> Tensor:
         return batch.goal.log_odds(logits)
 
     def advance(self, state: State, batch: Batch, seen: Seen) -> Tensor:
-        region = batch.region
+        state.point = self.step(batch.region, state.point, seen.gradient)
+        return batch.step + 1 >= self.steps - self.taken
+
+    def step(self, region: Region, point: Tensor, gradient: Tensor) -> Tensor:
         if self.step_size is None:
             # Madry et al.'s rule: the steps together cross the ball, with some to spare.
-            direction, length = region.steepest(seen.gradient), min(1.0, 2.5 / self.steps)
+            direction, length = region.steepest(gradient), min(1.0, 2.5 / self.steps)
         else:
-            direction, length = region.threat.norm.steepest(seen.gradient), self.step_size
-        state.point = region.project(torch.add(state.point, direction, alpha=-length))
-        return batch.step + 1 >= self.steps
+            direction, length = region.threat.norm.steepest(gradient), self.step_size
+        return region.project(torch.add(point, direction, alpha=-length))
 
 
 def fgsm(judge: Judge) -> None:
-    bim(judge, steps=1)
+    problem = judge.problem
+
+    def attack(rows: Tensor) -> None:
+        origin = problem.x.index_select(0, rows)
+        _, _, gradient = problem.surrogate.gradient(origin, problem.goal.take(rows).log_odds)
+        judge.submit(rows, origin.sub_(problem.threat.steepest(gradient)))
+
+    for_each_batch(judge, attack)
 
 
 def bim(
@@ -69,10 +82,14 @@ def pgd(
 
 
 def _descend(judge: Judge, rule: ProjectedGradient, restarts: int, screen: bool) -> None:
-    screen = screen and rule.steps * restarts >= _WORTH_SCREENING
-    rows = within_reach(judge) if screen else judge.standing()
+    problem, rows, start = judge.problem, judge.standing(), None
+    if screen and rule.steps * restarts >= _WORTH_SCREENING:
+        rows, gradient = within_reach(judge)
+        if len(rows) and not rule.random_start:
+            region = problem.threat.around(problem.x.index_select(0, rows))
+            rule, start = replace(rule, taken=1), rule.step(region, region.origin, gradient)
     for attempt in range(restarts):
-        run(rule, judge, Jobs.on(judge.problem, rows, attempt=attempt))
+        run(rule, judge, Jobs.on(problem, rows, attempt=attempt, start=start))
 
 
 def training_examples(

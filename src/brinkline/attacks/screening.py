@@ -1,10 +1,15 @@
 """Rows that no gradient method will break, told from two gradients."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
+from brinkline.core.goal import Goal
 from brinkline.core.judge import Judge
+from brinkline.core.model import Model
 from brinkline.core.norms import EUCLIDEAN, dot
+from brinkline.core.rows import Rows, indices
 from brinkline.core.threat import ALL_THE_WAY, Region
 from brinkline.search.batches import for_each_batch
 
@@ -12,29 +17,49 @@ _SAME_WAY = 0.8  # the least cosine between the two gradients
 _SPARE = 0.25  # times the linear model's whole gain
 
 
-def within_reach(judge: Judge) -> Tensor:
-    """The standing rows, less those where the model is nearly linear and the margin far too wide.
-
-    Look at the row, and again at the point that is best if the model is linear. A row is dropped
-    only if the two gradients agree, and its margin there exceeds all that the second promises, plus
-    the error of the first, plus some to spare. On a rugged net the gradients do not agree.
-    """
-    problem, model = judge.problem, judge.problem.surrogate
-    hopeful = ~judge.success
+def within_reach(judge: Judge) -> tuple[Tensor, Tensor]:
+    """The standing rows that may be broken, and the gradient of their odds."""
+    problem = judge.problem
+    hopeful, gradients = ~judge.success, torch.empty_like(problem.x)
 
     def look(rows: Tensor) -> None:
-        goal, region = problem.goal.take(rows), problem.threat.around(problem.x[rows])
-        _, odds, gradient = model.gradient(region.origin, goal.log_odds)
+        goal = problem.goal.take(rows)
+        region = problem.threat.around(problem.x.index_select(0, rows))
+        logits, odds, gradient = problem.surrogate.gradient(region.origin, goal.log_odds)
+        gradients.index_copy_(0, rows, gradient)
         corner = _best_if_linear(region, gradient)
-        logits, corner_odds, corner_gradient = model.gradient(corner, goal.log_odds)
-        expected = dot(gradient, region.origin - corner)
-        error = (odds - corner_odds - expected).abs()
-        further = dot(corner_gradient, corner - _best_if_linear(region, corner_gradient))
-        agree = dot(EUCLIDEAN.steepest(gradient), EUCLIDEAN.steepest(corner_gradient)) > _SAME_WAY
-        hopeful[rows] = ~(agree & (goal.margin(logits) > further + error + _SPARE * expected))
+        first = _Look(goal, region, odds, gradient, corner, dot(gradient, region.origin - corner))
+        far = indices(goal.margin(logits) > (1 + _SPARE) * first.expected)
+        if len(far):
+            hopeful[rows[far]] = ~first.take(far).is_out_of_reach(problem.surrogate)
 
     for_each_batch(judge, look)
-    return problem.all_rows()[hopeful]
+    rows = indices(hopeful)
+    return rows, gradients.index_select(0, rows)
+
+
+@dataclass
+class _Look(Rows):
+    """What the gradient at the clean rows promises."""
+
+    goal: Goal
+    region: Region
+    odds: Tensor
+    gradient: Tensor
+    corner: Tensor  # the best point, if the model is linear
+    expected: Tensor  # the fall in the odds there
+
+    def is_out_of_reach(self, model: Model) -> Tensor:
+        """Look again at the corner.
+
+        The two gradients must agree, which on a rugged net they do not. And the margin there must
+        exceed all that the second promises, plus the error of the first, plus some to spare.
+        """
+        logits, odds, gradient = model.gradient(self.corner, self.goal.log_odds)
+        error = (self.odds - odds - self.expected).abs()
+        further = dot(gradient, self.corner - _best_if_linear(self.region, gradient))
+        agree = dot(EUCLIDEAN.steepest(self.gradient), EUCLIDEAN.steepest(gradient)) > _SAME_WAY
+        return agree & (self.goal.margin(logits) > further + error + _SPARE * self.expected)
 
 
 def _best_if_linear(region: Region, gradient: Tensor) -> Tensor:

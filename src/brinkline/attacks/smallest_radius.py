@@ -1,4 +1,4 @@
-"""The smallest radius at which FGSM or BIM succeeds, found for each row by bisection."""
+"""The smallest radius at which FGSM or BIM succeeds, found for each row by bracketing."""
 
 from dataclasses import dataclass
 
@@ -7,8 +7,9 @@ from torch import Tensor
 
 from brinkline.core.judge import Judge
 from brinkline.core.rows import indices, per_row
+from brinkline.core.threat import Region
 from brinkline.search.batches import first_look, for_each_batch
-from brinkline.search.bracket import search_smallest
+from brinkline.search.bracket import Bracket, SecantBracket
 from brinkline.search.loop import Keep, run
 from brinkline.search.rule import Batch, Jobs, Rule, Seen, State
 
@@ -34,7 +35,7 @@ def fgsm_min(judge: Judge, *, tolerance: float = 0.005) -> None:
         # A target may win over a short stretch only, so the radius grows slowly from a low start.
         limit = region.reach()
         first = torch.minimum(estimate / 2, limit / 32)
-        search_smallest(passes, first, limit, growth=1.2, tolerance=tolerance)
+        Bracket(first, limit, growth=1.2, tolerance=tolerance).search(passes)
         found = indices(smallest.isfinite())
         judge.submit(rows[found], stepped(found, smallest[found]))
 
@@ -43,39 +44,52 @@ def fgsm_min(judge: Judge, *, tolerance: float = 0.005) -> None:
 
 @dataclass
 class _IterativeSign(Rule[State]):
-    """BIM with a radius of its own for each job, ending at the first success."""
+    """BIM from its second point on. The tensors hold one entry for each job."""
 
     radii: Tensor
     steps: int
+    may_stop: Tensor  # at the first success; other jobs run on, to learn their lowest gap
+    lowest_gaps: Tensor
 
     def start(self, batch: Batch, given: Tensor | None) -> State:
-        return State(batch.region.origin)
+        """`given` is the gradient at the clean rows, which every radius shares."""
+        assert given is not None
+        return State(self._step(batch.region, batch.region.origin, given, self.radii[batch.job]))
 
     def loss(self, state: State, batch: Batch, logits: Tensor) -> Tensor:
         return batch.goal.log_odds(logits)
 
     def advance(self, state: State, batch: Batch, seen: Seen) -> Tensor:
-        region, radius = batch.region, self.radii[batch.job]
+        job = batch.job
+        self.lowest_gaps[job] = self.lowest_gaps[job].fmin(seen.gap)
+        state.point = self._step(batch.region, state.point, seen.gradient, self.radii[job])
+        return (seen.fooled & self.may_stop[job]) | (batch.step + 1 >= self.steps)
+
+    def _step(self, region: Region, point: Tensor, gradient: Tensor, radius: Tensor) -> Tensor:
         norm, origin = region.threat.norm, region.origin
         length = per_row(radius * min(1.0, 2.5 / self.steps), origin)
-        change = (state.point - origin).addcmul_(norm.steepest(seen.gradient), length, value=-1)
+        change = (point - origin).addcmul_(norm.steepest(gradient), length, value=-1)
         change = norm.project(change, radius, region.lower - origin, region.upper - origin)
-        state.point = region.clip(origin + change)
-        return seen.fooled | (batch.step >= self.steps)
+        return region.clip(change.add_(origin))
 
 
 def bim_min(judge: Judge, *, steps: int = 10, tolerance: float = 0.01) -> None:
     problem = judge.problem
 
     def attack(rows: Tensor) -> None:
-        def passes(entries: Tensor, radius: Tensor) -> Tensor:
-            jobs = Jobs.on(problem, rows[entries])
-            return run(_IterativeSign(radius, steps), judge, jobs, Keep.CLOSEST).score.isfinite()
-
-        region = problem.threat.around(problem.x[rows])
-        _, _, estimate = first_look(problem, rows)
-        limit = region.reach()
+        limit = problem.threat.around(problem.x[rows]).reach()
+        margin, gradient, estimate = first_look(problem, rows)
         first = torch.minimum(estimate, limit / 4)
-        search_smallest(passes, first, limit, growth=1.5, tolerance=tolerance)
+        bracket = SecantBracket(first, limit, margin, growth=1.5, tolerance=tolerance)
+
+        def passes(entries: Tensor, radius: Tensor) -> Tensor:
+            decisive = bracket.is_closed_by(bracket.value)[entries]
+            rule = _IterativeSign(radius, steps, decisive, torch.full_like(radius, torch.inf))
+            jobs = Jobs.on(problem, rows[entries], start=gradient.index_select(0, entries))
+            outcome = run(rule, judge, jobs, Keep.CLOSEST)
+            bracket.gap[entries] = rule.lowest_gaps
+            return outcome.score.isfinite()
+
+        bracket.search(passes)
 
     for_each_batch(judge, attack)

@@ -82,7 +82,7 @@ class Square(Rule[_Search]):
 
     def advance(self, state: _Search, batch: Batch, seen: Seen) -> Tensor:
         better = indices(seen.loss < state.kept_loss)
-        state.kept[better] = state.point[better]
+        state.kept.index_copy_(0, better, state.point.index_select(0, better))
         state.kept_loss[better] = seen.loss[better].to(state.kept_loss)
         images = _as_images(state.kept)
         draws = randomness.uniform(batch.step_key(), [5 + images.shape[1]])
@@ -122,9 +122,11 @@ class SquareLinf(Square):
         upwards = (draws[:, 5:, None, None] < 0.5).to(kept.dtype)
         # With weights of 0 and 1, lerp selects exactly, and is much faster than where.
         proposal = torch.lerp(kept, torch.lerp(lower, upper, upwards), window)
-        wasted = indices(LINF.size(proposal - kept) == 0)
-        opposite = torch.lerp(upper[wasted], lower[wasted], upwards[wasted])
-        proposal[wasted] = torch.lerp(kept[wasted], opposite, window[wasted])
+        wasted = indices(EUCLIDEAN.size(proposal - kept) == 0)
+        if len(wasted):
+            kept, lower, upper = (each.index_select(0, wasted) for each in (kept, lower, upper))
+            opposite = torch.lerp(upper, lower, upwards[wasted])
+            proposal.index_copy_(0, wasted, torch.lerp(kept, opposite, window[wasted]))
         return proposal
 
 
