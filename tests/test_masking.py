@@ -36,7 +36,8 @@ def thermometer(x):
 def reads_code(encode, per_level):
     """The base model with a first layer on the code, so that no tensor looks like the input."""
     weight = (MODEL[1].weight.detach()[:, :, None] * per_level).flatten(1)
-    return lambda x: F.linear(encode(x).flatten(1), weight, MODEL[1].bias)
+    bias = MODEL[1].bias.detach()
+    return lambda x: F.linear(encode(x).flatten(1), weight, bias)
 
 
 def in_the_middle(obstacle):
@@ -55,7 +56,13 @@ def purify(x):
     return estimate.detach()
 
 
+def in_numpy(x):
+    weight, bias = (value.detach().numpy() for value in MODEL.parameters())
+    return np.asarray(x.detach()) @ weight.T + bias
+
+
 TRICKS = {
+    "linear model in numpy": in_numpy,
     "round": Wrapped(MODEL, lambda x: (x * LEVELS).round() / LEVELS),
     "floor in place": Wrapped(MODEL, lambda x: x.mul_(LEVELS).add_(0.5).floor_().div_(LEVELS)),
     "integer cast": Wrapped(MODEL, lambda x: (x * LEVELS + 0.5).int() / LEVELS),
@@ -99,14 +106,10 @@ def test_masking_is_seen_through(name):
     assert result.trustworthy
 
 
-@pytest.mark.parametrize("answer", [lambda z: z, lambda z: z.argmax(1)])
-def test_a_model_outside_torch_gets_queries_and_no_trust(answer):
-    weight, bias = (value.detach().numpy() for value in MODEL.parameters())
+def test_labels_from_outside_torch_get_queries_and_no_trust():
     y = MODEL(X).argmax(1)
 
-    result = bl.evaluate(
-        lambda x: answer(np.asarray(x) @ weight.T + bias), (X, y), eps=EPS, effort="quick"
-    )
+    result = bl.evaluate(lambda x: in_numpy(x).argmax(1), (X, y), eps=EPS, effort="quick")
 
     assert result.broken.any()
     assert (result.broken <= truly_broken(MODEL, X, y, "linf", EPS)).all()
@@ -138,7 +141,7 @@ def test_a_random_model_gets_its_true_chance():
     assert clean - attacked > 0.2
     assert result.clean_accuracy == pytest.approx(clean, abs=0.01)
     assert result.robust_accuracy == pytest.approx(attacked, abs=0.01)
-    assert [finding.kind for finding in result.findings] == ["random-model"]
+    assert [finding.kind for finding in result.findings] == ["random-model", "checks-passed"]
     assert bl.evaluate(noisy, (x, y), eps=0.05).robust_accuracy == result.robust_accuracy
 
 
@@ -165,11 +168,43 @@ def test_an_ensemble_is_not_mistaken_for_its_first_member():
     assert torch.equal(result.broken, truly_broken(joint, X, y, "linf", EPS))
 
 
+def sealed(model):
+    """Noise for a gradient, and no way to see inside."""
+
+    class Sealed(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.noise = (1e5 * x.detach()).sin()
+            with torch._C.DisableTorchFunction():
+                return model(x)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return ctx.noise
+
+    return Sealed.apply
+
+
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("name", ["ripple", "round", "thermometer"])
+def test_masking_is_seen_through_inside_torchscript(name):
+    y = MODEL(X).argmax(1)
+    surely = truly_broken(MODEL, X, y, "linf", 0.9 * EPS)
+    result = bl.evaluate(torch.jit.trace(Wrapped(TRICKS[name]), X), (X, y), eps=EPS)
+    assert (result.broken >= surely).all()
+    assert result.trustworthy
+
+
+def test_a_random_model_with_a_wrong_gradient_is_not_trusted():
+    noisy = Wrapped(sealed(MODEL), after=lambda z: z + 0.1 * torch.randn_like(z))
+    result = bl.evaluate(noisy, (X, MODEL(X).argmax(1)), eps=EPS, effort="quick")
+    assert not result.trustworthy
+
+
 @pytest.mark.parametrize(("norm", "eps"), [("linf", EPS), ("l1", 0.5)])
 def test_a_wrong_gradient_that_cannot_be_reached_is_not_trusted(norm, eps):
-    sealed = torch.jit.trace(TRICKS["ripple"], X)
-    result = bl.evaluate(sealed, (X, MODEL(X).argmax(1)), norm=norm, eps=eps, effort="quick")
+    data = (X, MODEL(X).argmax(1))
+    result = bl.evaluate(sealed(MODEL), data, norm=norm, eps=eps, effort="quick")
     assert not result.trustworthy
 
 

@@ -8,6 +8,7 @@ from brinkline.evaluation.evaluate import evaluate
 from brinkline.evaluation.named import attack
 from brinkline.evaluation.record import VERSION
 from brinkline.evaluation.results import Distances, Found, Result, load
+from brinkline.evaluation.signs import warning_signs
 
 __version__ = VERSION
 __all__ = [
@@ -23,4 +24,5 @@ __all__ = [
     "distance",
     "evaluate",
     "load",
+    "warning_signs",
 ]

@@ -5,12 +5,13 @@ derivative between the two must say so. If it does not, something between them m
 """
 
 from dataclasses import dataclass
+from enum import Enum
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from brinkline.adapt.remedy import Bridge, Remedy
+from brinkline.adapt.remedy import Bridge, Remedy, Tap
 from brinkline.adapt.watching import Place, Visit
 from brinkline.core.norms import EUCLIDEAN
 from brinkline.inputs.borrowing import own_process_state
@@ -19,14 +20,29 @@ _LOOK_BACK = 12  # tensors of the same shape, besides the first
 _FOLLOWS = 0.3  # the least cosine between two changes
 _SUSPECTS = 3
 _HEALTHY = 0.25  # the share of that cosine which the derivative must account for
+_FAR_OFF = 300  # times the ratio of the changes, for a derivative to be called huge or tiny
 _MOST_BYTES = 1 << 30  # of tensors kept for comparison
+
+
+class Symptom(Enum):
+    """What is the matter with a derivative, and the kind of masking that this is."""
+
+    MISSING = ("missing", "Shattered")
+    ZERO = ("zero", "Shattered")
+    NAN = ("NaN", "Shattered")
+    WRONG = ("wrong", "Shattered")
+    RANDOM = ("different on every call", "Stochastic")
+    TINY = ("far too small", "Vanishing")
+    HUGE = ("far too large", "Exploding")
 
 
 @dataclass(frozen=True)
 class Diagnosis:
+    symptoms: dict[Place, Symptom]
     bridges: dict[Place, Bridge]
-    taps: list[Place]  # tensors that rank the classes as the output does, the innermost first
-    was_cut: bool  # some tensor that moves with the input has no history
+    # Tensors with no history that resemble no earlier one, and where they may have come from.
+    gaps: dict[Place, list[Place]]
+    taps: list[Tap]  # tensors that rank the classes as the output does, the innermost first
 
 
 @dataclass
@@ -38,30 +54,50 @@ class _Change:
     along: Tensor  # the tensor's extent in that direction, with its history
     edge: GradientEdge
     was_cut: bool
-    as_logits: Tensor | None  # both batches' values, if their shape allows that reading
+    both: Tensor | None  # both batches' values, if they are flat rows and so may be scores
 
 
 def diagnose(remedy: Remedy, x: Tensor, moved: Tensor) -> Diagnosis:
     changes, logits = _compare(remedy, x, moved)
-    bridges, was_cut = {}, False
-    for place, change in changes.items():
+    symptoms, bridges, gaps, was_cut = {}, {}, {}, False
+    places = list(changes)
+    for before, (place, change) in zip([None, *places], changes.items(), strict=False):
         was_cut |= change.was_cut
-        verdicts = {
-            (cosine, source): _explains(change, changes[source], cosine)
-            for cosine, source in _followed(place, changes)
-        }
-        # In an unbroken graph, two tensors with no path between them are just parallel branches.
-        blamed = [pair for pair, verdict in verdicts.items() if was_cut or verdict is not None]
-        if blamed and not any(verdicts.values()):
-            cosine, source = blamed[0]
-            bridges[place] = Bridge(source, cosine * change.size / changes[source].size)
+        blamed = _blame(place, changes, was_cut)
+        if blamed is not None:
+            symptoms[place], cosine, source = blamed
+            bridges[place] = Bridge(
+                source, cosine * change.size / changes[source].size, abs(cosine)
+            )
+        elif change.was_cut and before is not None:
+            symptoms[place], gaps[place] = Symptom.MISSING, [*dict.fromkeys([before, places[0]])]
+    answer = logits.argmax(1)
+    # What the model would have said on a row that it rejects is not known.
+    answered = answer != (-1 if remedy.reject is None else remedy.reject % logits.shape[1])
     taps = [
-        place
+        Tap(place, sign)
         for place, change in changes.items()
-        if change.as_logits is not None
-        and torch.equal(change.as_logits.argmax(1), logits.argmax(1))
+        for sign in (1, -1)
+        if change.both is not None
+        and (inner := remedy.as_logits(sign * change.both)) is not None
+        and torch.equal(inner.argmax(1)[answered], answer[answered])
     ]
-    return Diagnosis(bridges, taps, was_cut)
+    return Diagnosis(symptoms, bridges, gaps, taps)
+
+
+def _blame(
+    place: Place, changes: dict[Place, _Change], was_cut: bool
+) -> tuple[Symptom, float, Place] | None:
+    """The symptom, cosine and source, unless a sound derivative leads to some likely source."""
+    blamed = []
+    for cosine, source in _followed(place, changes):
+        symptom = _examine(changes[place], changes[source], cosine)
+        if symptom is None:
+            return None
+        # In an unbroken graph, two tensors with no path between them are just parallel branches.
+        if was_cut or symptom is not Symptom.MISSING:
+            blamed.append((symptom, cosine, source))
+    return blamed[0] if blamed else None
 
 
 def _compare(remedy: Remedy, x: Tensor, moved: Tensor) -> tuple[dict[Place, _Change], Tensor]:
@@ -93,7 +129,7 @@ def _compare(remedy: Remedy, x: Tensor, moved: Tensor) -> tuple[dict[Place, _Cha
             along=(tensor * direction.view_as(tensor)).sum(),
             edge=get_gradient_edge(tensor),
             was_cut=was_cut,
-            as_logits=remedy.logits.reader.inner_logits(torch.cat([values, other])),
+            both=torch.cat([values, other]) if values.shape[:-1] == x.shape[:1] else None,
         )
         return tensor
 
@@ -120,15 +156,30 @@ def _followed(place: Place, changes: dict[Place, _Change]) -> list[tuple[float, 
     return [(cosine, other) for cosine, other in cosines[:_SUSPECTS] if abs(cosine) > _FOLLOWS]
 
 
-def _explains(change: _Change, source: _Change, cosine: float) -> bool | None:
-    """Whether the derivative between two tensors agrees with their changes; None if no path."""
-    try:
-        (pulled,) = torch.autograd.grad(
+def _examine(change: _Change, source: _Change, cosine: float) -> Symptom | None:
+    """None if the derivative between two tensors agrees with their changes."""
+
+    def pull() -> Tensor | None:
+        return torch.autograd.grad(
             change.along, [source.edge], retain_graph=True, allow_unused=True
-        )
+        )[0]
+
+    try:
+        pulled = pull()
     except RuntimeError:  # no derivative is implemented, or a value it needs was overwritten
-        return False
+        return Symptom.WRONG
     if pulled is None:
-        return None
+        return Symptom.MISSING
     agreement = EUCLIDEAN.steepest(pulled.reshape(1, -1))[0] @ source.direction.to(pulled)
-    return float(agreement) / cosine > _HEALTHY
+    gain = float(pulled.double().norm()) * source.size / change.size
+    if float(agreement) / cosine > _HEALTHY and gain > 1 / _FAR_OFF**4:
+        return None
+    if pulled.isnan().any():
+        return Symptom.NAN
+    if gain == 0:
+        return Symptom.ZERO
+    if not 1 / _FAR_OFF < gain < _FAR_OFF:
+        return Symptom.TINY if gain < 1 else Symptom.HUGE
+    again = pull()
+    repeats = again is not None and (again - pulled).norm() < 1e-3 * pulled.norm()
+    return Symptom.WRONG if repeats else Symptom.RANDOM

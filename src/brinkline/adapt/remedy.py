@@ -7,40 +7,60 @@ from torch import Tensor
 
 from brinkline.adapt.watching import Operations, Place, Submodules, Visit, Watcher
 from brinkline.core.graft import graft
+from brinkline.core.model import Forward
 from brinkline.inputs.classifier import Logits
 
 
 @dataclass(frozen=True)
 class Bridge:
-    """BPDA: differentiate a tensor as `slope` times an earlier one that it closely follows."""
+    """BPDA: differentiate a tensor as a multiple, or a learned function, of an earlier one."""
 
     source: Place
-    slope: float
+    through: float | Forward
+    fit: float  # the cosine between the tensor's changes and those that the bridge predicts
+
+    def twin(self, source: Tensor) -> Tensor:
+        return self.through(source) if callable(self.through) else source * self.through
+
+
+@dataclass(frozen=True)
+class Tap:
+    """Scores from further inside, to attack in place of the output."""
+
+    place: Place
+    sign: int = 1  # -1 for distances, of which the smallest wins
 
 
 @dataclass(frozen=True)
 class Remedy:
     logits: Logits
     eyes: Operations | Submodules
+    reject: int | None = None
     bridges: dict[Place, Bridge] = field(default_factory=dict)
-    # Scores from further inside, to attack in place of the output.
-    tap: Place | None = None
+    tap: Tap | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
-        wanted = {self.tap, *(bridge.source for bridge in self.bridges.values())}
+        tap = self.tap
+        wanted = {tap and tap.place, *(bridge.source for bridge in self.bridges.values())}
         kept: dict[Place, Tensor] = {}
 
         def visit(place: Place, tensor: Tensor) -> Tensor:
             bridge = self.bridges.get(place)
             if bridge is not None and bridge.source in kept:
-                tensor = graft(tensor, (kept[bridge.source] * bridge.slope).to(tensor))
+                twin = bridge.twin(kept[bridge.source])
+                tensor = graft(tensor, twin.reshape(tensor.shape).to(tensor))
             if place in wanted:
                 kept[place] = tensor.clone()  # the model may go on to overwrite it
             return tensor
 
         output = self.watched(x, visit)
-        inner = self.logits.reader.inner_logits(kept[self.tap]) if self.tap in kept else None
+        if tap is None or tap.place not in kept:
+            return output
+        inner = self.as_logits(tap.sign * kept[tap.place])
         return output if inner is None else inner.to(output)
+
+    def as_logits(self, values: Tensor) -> Tensor | None:
+        return self.logits.reader.inner_logits(values, self.reject)
 
     def watched(self, x: Tensor, visit: Visit) -> Tensor:
         """The logits, with every tensor on the way put through `visit`."""

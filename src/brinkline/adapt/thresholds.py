@@ -14,14 +14,20 @@ from brinkline.core.graft import graft
 _ABOVE = {"gt", "ge", "__gt__", "__ge__", "greater", "greater_equal"}
 _BELOW = {"lt", "le", "__lt__", "__le__", "less", "less_equal"}
 _CASTS = {"to", "type", "type_as", "long", "int", "short", "byte", "float", "double", "half"}
+_CASTS |= {"_to_copy"}
+_CHOICES = {"argmax": 1, "argmin": -1}
+_STEPS = {*_ABOVE, *_BELOW, *_CASTS, *_CHOICES}
 _WIDTH = 0.15  # of a smoothed step, as a share of the mean distance to the threshold
+_TEMPERATURE = 0.7  # of a smoothed choice, as a share of the spread of its scores
 
 
 class Thresholds:
     def __init__(self, smooths: bool) -> None:
         self.smooths = smooths
-        self.met = False
+        self.met = 0
         self.twins: dict[int, tuple[Tensor, Tensor]] = {}
+        # For the index of a largest or smallest score: each index's soft share, in the last axis.
+        self.shares: dict[int, tuple[Tensor, Tensor]] = {}
 
     def call(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         output = func(*args, **kwargs)
@@ -29,10 +35,18 @@ class Thresholds:
             return output
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         inherits = any(id(tensor) in self.twins for tensor in tensors)
-        name = getattr(func, "__name__", "")
-        steps = not output.is_floating_point() and name in _ABOVE | _BELOW | _CASTS
+        name = getattr(func, "__name__", "").partition(".")[0]  # exported ones end in an overload
+        steps = not output.is_floating_point() and name in _STEPS
         begins = steps and any(tensor.requires_grad for tensor in tensors)
-        self.met |= begins
+        self.met += begins
+        if self.smooths and begins and name in _CHOICES:
+            self._choose(name, args, kwargs, output)
+            return output
+        if name == "one_hot" and id(args[0]) in self.shares:
+            shares = self.shares[id(args[0])][1]
+            shares = F.pad(shares, (0, output.shape[-1] - shares.shape[-1]))
+            self.twins[id(output)] = (output, graft(output.to(shares.dtype), shares))
+            return output
         if not (self.smooths and (begins or inherits)) or any(output is t for t in tensors):
             return output
         # An operation that cannot take fractions, such as indexing, ends the twin's line.
@@ -43,6 +57,13 @@ class Thresholds:
                     return graft(output, twin.to(output.dtype))
                 self.twins[id(output)] = (output, graft(output.to(twin.dtype), twin))
         return output
+
+    def _choose(self, name: str, args: Any, kwargs: dict[str, Any], output: Tensor) -> None:
+        dim = kwargs.get("dim", args[1] if len(args) > 1 else None)
+        if dim is not None and output.ndim < args[0].ndim:
+            scores = _CHOICES[name] * args[0].movedim(dim, -1)
+            spread = scores.detach().std(-1, keepdim=True).nan_to_num().clamp_min(1e-20)
+            self.shares[id(output)] = (output, (scores / (_TEMPERATURE * spread)).softmax(-1))
 
     def _twin(self, tensor: Tensor) -> Tensor:
         return self.twins.get(id(tensor), (tensor, tensor))[1]
@@ -58,7 +79,7 @@ def _smooth(name: str, func: Any, args: Any, kwargs: dict[str, Any], output: Ten
         twin = args[0].to(output.device)
     elif name == "where":
         twin = args[0] * args[1] + (1 - args[0]) * args[2]
-    elif func is F.one_hot:
+    elif name == "one_hot":
         levels = torch.arange(output.shape[-1], device=output.device)
         twin = (-(args[0][..., None] - levels).square()).softmax(-1)
     else:

@@ -31,6 +31,7 @@ class Model:
     differentiable: bool = True
     scripted: bool = False  # has TorchScript parts, whose operations Python does not see
     draws: int = 1  # calls of the user's model in one call of this one
+    votes: bool = False  # its scores are the shares of a random model's draws
 
     def __call__(self, x: Tensor) -> Tensor:
         """One batch, with history if `x` has any."""

@@ -7,6 +7,7 @@ from typing import Any, Unpack
 import torch
 from torch import Tensor
 
+from brinkline.adapt.eot import mean_logits
 from brinkline.attacks.smallest_change import PLANS, Plan, smallest_change
 from brinkline.core.errors import InputError
 from brinkline.core.findings import Finding
@@ -19,6 +20,13 @@ from brinkline.evaluation.mending import mend
 from brinkline.evaluation.record import closing_record
 from brinkline.evaluation.results import Distances
 from brinkline.evaluation.setting import Common, Setting, open_setting
+
+_DRAWS = 16
+_RANDOM = Finding(
+    "random-model",
+    "Stochastic gradient: the model's output is random. The search averaged over draws (EOT), "
+    "and each example fools the model on a clear majority of fresh ones.",
+)
 
 
 def distance(
@@ -33,14 +41,16 @@ def distance(
     plan = read_plan(effort)
     with open_setting(model, data, norm, None, **options) as setting:
         if setting.is_random:
-            raise InputError(
-                "the model's output is random, so no one change is the smallest that fools it. "
-                "Use evaluate at a radius, or switch the noise off"
-            )
+            if setting.whole.threat.norm.counts:
+                raise InputError(
+                    "the model's output is random, for which distance works in l1, l2 and linf "
+                    "only. Use evaluate at a radius, or switch the noise off"
+                )
+            setting.findings.append(_RANDOM)
         if setting.given is not None:
             setting.whole.surrogate = setting.given.model
         search = _Search(setting, plan)
-        adversarial, found = setting.solve(search.run)
+        adversarial, found = setting.solve(search.run_random if setting.is_random else search.run)
         setting.findings += _doubts(int(found.isinf().sum()), search.masked)
         goal = setting.whole.goal
         return Distances(
@@ -80,12 +90,23 @@ class _Search:
             smallest_change(again, self.plan)
             judge.submit(rows, again.adversarial)
 
+    def run_random(self, judge: Judge) -> None:
+        problem, surrogate = judge.problem, judge.problem.surrogate
+        self.correct.append((judge.submit_clean().argmax(1) == problem.goal.label).cpu())
+        if self.setting.given is None:
+            surrogate, self.masked = mean_logits(self._mended or surrogate, _DRAWS), False
+        rows = judge.standing()
+        mean = Judge(replace(problem.take(rows), model=surrogate, surrogate=surrogate))
+        self.masked |= has_flat_rows(mean)
+        smallest_change(mean, self.plan)
+        judge.submit(rows[mean.success], mean.adversarial[mean.success])
+
     @cached_property
     def _mended(self) -> Model | None:
         """A model with better gradients than the user's own, if there is one."""
         mended = mend(self.setting)
-        if mended.finding is not None:
-            self.setting.findings.append(mended.finding)
+        if mended.done:
+            self.setting.findings.append(Finding("masked-gradient", f"{mended.seen} {mended.done}"))
         best = mended.surrogates[0]
         return None if best is self.setting.whole.surrogate else best
 

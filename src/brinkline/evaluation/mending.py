@@ -1,19 +1,18 @@
 """Try the remedies that a diagnosis suggests on a few rows, and keep what helps most."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from brinkline.adapt.diagnosis import diagnose
+from brinkline.adapt.candidates import Examination, examine, nearby_batches, noisy_batches
+from brinkline.adapt.explaining import what_was_done, what_was_seen
+from brinkline.adapt.learning import with_stand_ins
 from brinkline.adapt.remedy import Remedy
-from brinkline.adapt.watching import Operations, Submodules
+from brinkline.adapt.stand_ins import dense_family, local_families
 from brinkline.attacks.descent import Descent
-from brinkline.core import randomness
 from brinkline.core.errors import InputError
-from brinkline.core.findings import Finding
 from brinkline.core.judge import Judge
 from brinkline.core.model import Forward, Model
 from brinkline.core.norms import LINF
@@ -25,95 +24,87 @@ from brinkline.inputs.outputs import Form
 from brinkline.search.loop import Keep, run
 from brinkline.search.rule import Jobs
 
-_DIAGNOSIS_ROWS, _TRIAL_ROWS = 5, 16
+_TRIAL_ROWS, _DENSE_BATCH = 16, 128
 _TRIAL = Descent(10, lengths=(1, 1), softnesses=(0.2, 0.2), momentum=0.5)
 _CLEAR_GAIN = 1.05
+_FAITHFUL = 0.8  # the least fit of a stand-in that replaces a step which nothing else crosses
 
 
 @dataclass(frozen=True)
 class Mended:
-    """The surrogates to attack with, in order."""
-
-    surrogates: list[Model]
-    finding: Finding | None = None
+    surrogates: list[Model]  # to attack with, the best first
+    seen: str = ""  # the faults, in words
+    done: str = ""  # the remedy, in words; empty if none helped
+    is_rough: bool = False  # the remedy rests on a poor stand-in
 
 
 def mend(setting: Setting) -> Mended:
     whole, plain = setting.whole, setting.whole.surrogate
     spread = whole.all_rows()[:: max(1, len(whole) // _TRIAL_ROWS)][:_TRIAL_ROWS]
-    pilot = setting.part(spread)
-    remedies = list(_candidates(setting.logits, pilot, plain.differentiable))
-    if not remedies:
+    pilot = with_ball(setting.part(spread))
+    examinations = examine(setting.logits, pilot, setting.options.get("reject"))
+    if not examinations:
         return Mended([plain])
-    if pilot.threat.norm.sparse or pilot.threat.eps is None:
-        # Whether a gradient is any good shows in Linf too, where the trial's search works.
-        eps = 0.03 * (pilot.x.max() - pilot.x.min()).double()
-        pilot = replace(pilot, threat=replace(pilot.threat, norm=LINF, eps=eps))
-    trial = _Trial(pilot, remedies, setting.logits)
+    trial = _Trial(pilot, examinations, setting.logits)
     baseline = trial.progress(Model(setting.logits, plain.meter, plain.differentiable))
-    scores = [trial.progress(Model(remedy, plain.meter)) for remedy in remedies]
-    # The simplest remedy comes first, and a later one must clearly beat it.
-    best = next(i for i, score in enumerate(scores) if score * _CLEAR_GAIN >= max(scores))
-    if scores[best] <= baseline * _CLEAR_GAIN:
+    best, progress = trial.best_remedy()
+    x, _ = nearby_batches(pilot)
+    if progress <= baseline * _CLEAR_GAIN:
         # Probabilities may saturate on rows that the trial did not see, and their logits cannot.
-        taps = [Model(r, plain.meter) for r in remedies if r.tap is not None and not r.bridges]
+        taps = [Model(r, plain.meter) for r in trial.remedies if r.tap and not r.bridges]
         if setting.logits.reader.form is Form.PROBABILITIES and not setting.is_random:
             plain = next((tap for tap in taps if _same_up_to_scale(tap, plain, pilot.x)), plain)
-        return Mended([plain])
-    mended = Model(remedies[best], plain.meter)
-    also_plain = [plain] if 2 * baseline > scores[best] else []
-    return Mended([mended, *also_plain], _finding(remedies[best], baseline / scores[best]))
+        return Mended([plain], what_was_seen(examinations, None, x))
+    also_plain = [plain] if 2 * baseline > progress else []
+    gaps = {place for found in examinations for place in found.diagnosis.gaps}
+    return Mended(
+        [Model(best, plain.meter), *also_plain],
+        what_was_seen(examinations, best, x),
+        what_was_done(best),
+        is_rough=any(b.fit < _FAITHFUL for place, b in best.bridges.items() if place in gaps),
+    )
 
 
-def _candidates(logits: Logits, pilot: Problem, differentiable: bool) -> Iterator[Remedy]:
-    """The simplest first. A healthy model has none."""
-    x, moved = _nearby_batches(pilot)
-    network, operations = logits.classifier.network, Operations()
-
-    def suggested(eyes: Operations | Submodules, suspect: bool) -> list[Remedy]:
-        bare = Remedy(logits, eyes)
-        # Watching changes what a forward pass may do, so some models fail under it.
-        with suppress(InputError, RuntimeError):
-            found = diagnose(bare, x, moved)
-            pilot.model.meter.forward += 2 * len(x)
-            # The last tensor is the output itself, unless that is a label.
-            inner = found.taps if logits.reader.form is Form.LABELS else found.taps[:-1]
-            taps = [None, *dict.fromkeys(inner[-1:] + inner[:1])]
-            bridge_sets = [{}, found.bridges] if found.bridges else [{}]
-            every = [replace(bare, bridges=b, tap=tap) for b in bridge_sets for tap in taps]
-            return every if suspect or found.was_cut else every[1:]
-        return [bare] if isinstance(eyes, Operations) else []
-
-    first = suggested(operations, not differentiable)
-    if first and isinstance(network, nn.Module):
-        yield from (remedy for remedy in suggested(Submodules(network), False) if remedy.bridges)
-    yield from first
-    if operations.met_thresholds:
-        yield from suggested(Operations(smooths_thresholds=True), True)
-
-
-def _nearby_batches(pilot: Problem) -> tuple[Tensor, Tensor]:
-    """Far enough apart to cross coarse steps, in a direction that compression does not erase."""
-    rows = torch.arange(_DIAGNOSIS_ROWS, device=pilot.x.device) % len(pilot)
-    x, key = pilot.x[rows], randomness.row_keys(0, len(rows)).to(rows.device)
-    noise = randomness.normal(key, x.shape[1:]).to(x)
-    size = x.std(0) if x.ndim == 2 and len(pilot) > 1 else x.std()
-    moved = x.lerp(x.roll(1, 0), 0.25) + 0.25 * noise * size.clamp_min(1e-3)
-    return x, torch.clamp(moved, pilot.threat.lower, pilot.threat.upper)
+def with_ball(problem: Problem) -> Problem:
+    """Whether a gradient is any good shows in Linf too, where the tests of it work."""
+    if problem.threat.eps is not None and not problem.threat.norm.sparse:
+        return problem
+    eps = 0.03 * (problem.x.max() - problem.x.min()).double()
+    return replace(problem, threat=replace(problem.threat, norm=LINF, eps=eps))
 
 
 class _Trial:
     """Measures a short search by how far it lowers the margin that the model really has."""
 
-    def __init__(self, pilot: Problem, remedies: list[Remedy], logits: Logits) -> None:
-        self.pilot = pilot
+    def __init__(self, pilot: Problem, examinations: list[Examination], logits: Logits) -> None:
+        self.pilot, self.examinations, self.meter = pilot, examinations, pilot.model.meter
+        self.remedies = [remedy for found in examinations for remedy in found.remedies()]
         # The outermost scores that are not saturated.
-        views: list[Forward] = [logits, *(remedy for remedy in remedies if remedy.tap is not None)]
+        views: list[Forward] = [logits, *(remedy for remedy in self.remedies if remedy.tap)]
         for forward in views:
-            self.yardstick = Model(forward, pilot.model.meter)
+            self.yardstick = Model(forward, self.meter)
             if not _are_saturated(self._logits(pilot.x)):
                 break
         self.clean = pilot.goal.margin(self._logits(pilot.x))
+
+    def best_remedy(self) -> tuple[Remedy, float]:
+        scored = [(remedy, self.progress(Model(remedy, self.meter))) for remedy in self.remedies]
+        best, progress = _simplest_of_best(scored)
+        # With no progress at all, the remedy that mends most is the one to build on.
+        start = best if progress else self.remedies[-1]
+        gaps = next(e for e in self.examinations if e.bare.eyes is start.eyes).diagnosis.gaps
+        dense_rows = min(_DENSE_BATCH, self.meter.batch_size)
+        for families, rows in ((local_families, len(self.pilot)), (dense_family, dense_rows)):
+            with suppress(InputError, RuntimeError):
+                batches = noisy_batches(self.pilot, min(rows, self.meter.batch_size))
+                learned = with_stand_ins(start, gaps, batches, families)
+                if learned != start:
+                    scored.append((learned, self.progress(Model(learned, self.meter))))
+                    start = learned
+            # A dense fit takes thousands of passes, so it is the last resort.
+            if _simplest_of_best(scored)[1]:
+                break
+        return _simplest_of_best(scored)
 
     def progress(self, surrogate: Model) -> float:
         problem = replace(self.pilot, surrogate=surrogate)
@@ -132,6 +123,12 @@ class _Trial:
             return self.yardstick.scores(x)
 
 
+def _simplest_of_best(scored: list[tuple[Remedy, float]]) -> tuple[Remedy, float]:
+    """The simplest remedy comes first, and a later one must clearly beat it."""
+    most = max(progress for _, progress in scored)
+    return next(pair for pair in scored if pair[1] * _CLEAR_GAIN >= most)
+
+
 def _are_saturated(logits: Tensor) -> bool:
     tied = (logits.sort(1).values.diff() == 0).any(1)
     floored = logits.amin(1) == logits.min()
@@ -142,26 +139,3 @@ def _same_up_to_scale(first: Model, second: Model, x: Tensor) -> bool:
     one, other = (model.scores(x).double() for model in (first, second))
     one, other = one - one.mean(1, keepdim=True), other - other.mean(1, keepdim=True)
     return bool(torch.cosine_similarity(one.flatten(), other.flatten(), 0) > 1 - 1e-6)
-
-
-def _finding(remedy: Remedy, share: float) -> Finding:
-    steps = []
-    if remedy.bridges:
-        shapes = ", ".join(dict.fromkeys(str(shape) for shape, _ in remedy.bridges))
-        steps.append(
-            f"Shattered gradient: values of shape {shapes} follow earlier ones, but their "
-            "derivative is missing, zero or wrong. The search bridged those steps (BPDA)."
-        )
-    if isinstance(remedy.eyes, Operations) and remedy.eyes.smooths_thresholds:
-        steps.append(
-            "Shattered gradient: the model thresholds or quantises values. The search "
-            "differentiated smooth steps in their place (BPDA)."
-        )
-    if remedy.tap is not None:
-        steps.append(
-            "Vanishing gradient: the output is saturated or altered. The search attacked the "
-            "logits further inside."
-        )
-    steps = steps or ["Missing gradient: the model turns gradients off. The search restored them."]
-    effect = f"In a trial, the model's own gradient got {share:.0%} as far."
-    return Finding("masked-gradient", " ".join([*steps, effect]))

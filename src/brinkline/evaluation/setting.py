@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from brinkline.adapt.eot import vote_shares
+from brinkline.adapt.wary import WaryJudge
 from brinkline.core import randomness
 from brinkline.core.errors import InputError
 from brinkline.core.findings import Finding
@@ -26,6 +27,7 @@ from brinkline.inputs.data import read_data
 from brinkline.inputs.layout import Layout, find_layout
 from brinkline.inputs.loading import load_model
 from brinkline.inputs.outputs import Form, Reader
+from brinkline.inputs.rejection import declared_reject
 from brinkline.inputs.threat import read_threat
 
 # Rows are attacked a part at a time, so that working memory does not grow with the data.
@@ -70,7 +72,8 @@ class Setting:
         adversarial, distance = torch.empty_like(whole.x), whole.x.new_empty(len(whole))
         report(0, len(whole))
         for rows in whole.all_rows().tensor_split(-(-len(whole) // self._part_size())):
-            judge = Judge(self.part(rows))
+            part = self.part(rows)
+            judge = WaryJudge(part, self.single_draw) if self.is_random else Judge(part)
             work(judge)
             adversarial[rows], distance[rows] = judge.adversarial.cpu(), judge.distance.cpu()
             report(int(rows[-1]) + 1, len(whole))
@@ -120,6 +123,7 @@ def _read_setting(
     network: Callable[..., Any], stand_in: Any, data: Any, norm: Any, eps: Any, options: Common
 ) -> Setting:
     started, findings = time.perf_counter(), list[Finding]()
+    options["reject"] = declared_reject(network, options.get("reject"))
     limit, batch_size = (
         None if options.get(name) is None else read_count(options.get(name), name)
         for name in ("limit", "batch_size")

@@ -69,10 +69,7 @@ def read_surrogate(
 
     def forward(x: Tensor) -> Tensor:
         scores = logits(x)
-        if lacks_reject and reject is not None:
-            place, never = reject % own.reader.classes, scores.detach().amin(1, keepdim=True) - 1
-            scores = torch.cat([scores[:, :place], never, scores[:, place:]], 1)
-        laid_out = scores if reader.form is Form.LABELS else own.reader.inner_logits(scores)
+        laid_out = scores if reader.form is Form.LABELS else own.reader.inner_logits(scores, reject)
         assert laid_out is not None
         return laid_out
 

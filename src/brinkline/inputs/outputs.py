@@ -59,12 +59,18 @@ class Reader:
             return scores.clamp_min(torch.finfo(scores.dtype).tiny).log()
         return scores
 
-    def inner_logits(self, values: Tensor) -> Tensor | None:
-        """A tensor from inside the model, laid out as `logits` are; None if it cannot be."""
+    def inner_logits(self, values: Tensor, reject: int | None = None) -> Tensor | None:
+        """A tensor from inside the model, laid out as `logits` are; None if it cannot be.
+
+        Scores that lack the `reject` column get one that never wins.
+        """
         if values.ndim != 2:
             return None
-        if values.shape[1] == 1 and self.classes == 2:
+        if values.shape[1] == 1 and self.classes == 2 + (reject is not None):
             values = torch.cat([torch.zeros_like(values), values], 1)
+        if reject is not None and values.shape[1] == self.classes - 1:
+            place, never = reject % self.classes, values.detach().amin(1, keepdim=True) - 1
+            values = torch.cat([values[:, :place], never, values[:, place:]], 1)
         if self.form is Form.LABELS and values.shape[1] >= self.classes:
             named, unnamed = values[:, : self.classes], values[:, self.classes :]
             never = named.detach().amin(1, keepdim=True) - 1
