@@ -9,6 +9,8 @@ from brinkline.evaluation.named import attack
 from brinkline.evaluation.record import VERSION
 from brinkline.evaluation.results import Distances, Found, Result, load
 from brinkline.evaluation.signs import warning_signs
+from brinkline.training.folder import load_model
+from brinkline.training.train import train
 
 __version__ = VERSION
 __all__ = [
@@ -24,5 +26,7 @@ __all__ = [
     "distance",
     "evaluate",
     "load",
+    "load_model",
+    "train",
     "warning_signs",
 ]

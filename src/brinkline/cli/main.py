@@ -9,6 +9,7 @@ from brinkline.cli.attack import attack
 from brinkline.cli.demo import demo
 from brinkline.cli.distance import distance
 from brinkline.cli.evaluate import evaluate
+from brinkline.cli.train import train
 from brinkline.core.errors import InputError
 from brinkline.evaluation.record import VERSION
 
@@ -19,6 +20,7 @@ app.command()(demo)
 app.command()(evaluate)
 app.command()(distance)
 app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(attack)
+app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(train)
 
 
 def _show_version(asked: bool) -> None:

@@ -8,6 +8,7 @@ from brinkline.defences.pixel_cnn import PixelCNN, train_pixel_cnn
 from brinkline.defences.pixel_defend import PixelDefend
 from brinkline.defences.pruning import ActivationPruning, prune_activations
 from brinkline.defences.quilting import Quilting
+from brinkline.defences.reduction import PCA, MedianFilter
 from brinkline.defences.resampling import CropRescale, RandomCrop, ResizePad
 from brinkline.defences.thermometer import Thermometer
 from brinkline.defences.total_variation import TotalVariation
@@ -15,12 +16,14 @@ from brinkline.defences.wgan import Generator, train_wgan
 
 __all__ = [
     "JPEG",
+    "PCA",
     "ActivationPruning",
     "BitDepth",
     "CropRescale",
     "DefenseGAN",
     "Generator",
     "LIDDetector",
+    "MedianFilter",
     "PixelCNN",
     "PixelDefend",
     "Quilting",

@@ -1,0 +1,118 @@
+"""The user's choice of architecture, checked against the data."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from os import PathLike
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from brinkline.core.errors import InputError
+from brinkline.core.model import Meter, Model
+from brinkline.inputs import probes
+from brinkline.inputs.arguments import read_normalisation
+from brinkline.inputs.classifier import Classifier
+from brinkline.inputs.data import check_classes
+from brinkline.inputs.layout import Layout, find_layout
+from brinkline.inputs.outputs import Form, Reader
+from brinkline.training.architectures import ARCHITECTURES, Standardise
+from brinkline.training.folder import is_folder, own_network
+
+_MOST_SPARE_CLASSES = 1000
+
+
+@dataclass
+class Blueprint:
+    build: Callable[[], nn.Module]
+    layout: Layout
+    reader: Reader
+    name: str | None  # of a built-in architecture
+    channels_last: bool = True
+    normalisation: Standardise | None = None
+    made: list[nn.Module] = field(default_factory=list)
+
+    def new_network(self) -> nn.Module:
+        """Draws its weights from the global generator."""
+        network = self.build()
+        self.made.append(network)
+        if self.channels_last:
+            set_memory_format(network, torch.channels_last)
+        if self.normalisation is None:
+            return network
+        return nn.Sequential(copy.deepcopy(self.normalisation), network)
+
+
+def set_memory_format(network: nn.Module, memory_format: torch.memory_format) -> None:
+    for layer in network.modules():
+        if isinstance(layer, nn.Conv2d):
+            layer.to(memory_format=memory_format)  # type: ignore[call-overload]
+
+
+def read_blueprint(architecture: Any, x: Tensor, y: Tensor, mean: Any, std: Any) -> Blueprint:
+    if len(y.unique()) < 2:
+        raise InputError("training needs rows of at least two classes")
+    named = isinstance(architecture, str) and architecture in ARCHITECTURES
+    if architecture is None or named:
+        if mean is not None or std is not None:
+            raise InputError(
+                "mean and std are for your own architecture: built-in ones find theirs"
+            )
+        blueprint = _built_in(architecture, x, y)
+    else:
+        blueprint = _users_own(architecture, x)
+    check_classes(y, blueprint.reader.classes, "label")
+    if mean is not None or std is not None:
+        shift, scale = read_normalisation(blueprint.layout, x, mean, std, x.device)
+        blueprint.normalisation = Standardise.by(
+            torch.zeros(()) if shift is None else shift, torch.ones(()) if scale is None else scale
+        )
+    return blueprint
+
+
+def _built_in(name: str | None, x: Tensor, y: Tensor) -> Blueprint:
+    classes, layout = int(y.max()) + 1, Layout.AS_GIVEN
+    if classes > len(y.unique()) + _MOST_SPARE_CLASSES:
+        raise InputError(f"the labels reach {classes - 1}; number the classes from 0, without gaps")
+    chosen = name or ("small" if x.ndim in (3, 4) else "mlp")
+    # The mlp takes rows in any layout, so nothing would tell `evaluate` to rearrange them.
+    if chosen != "mlp" and x.ndim == 3:
+        layout = Layout.NO_CHANNEL
+    elif chosen != "mlp" and x.ndim == 4 and x.shape[-1] <= 4 < x.shape[1]:
+        layout = Layout.CHANNELS_LAST
+    sample = layout.apply(x[:: max(1, len(x) // 4096)])
+    reader = Reader(Form.LOGITS, classes)
+    return Blueprint(lambda: ARCHITECTURES[chosen](sample, classes), layout, reader, chosen)
+
+
+def _users_own(architecture: Any, x: Tensor) -> Blueprint:
+    if isinstance(architecture, str | PathLike) and not (
+        ":" in str(architecture) or is_folder(architecture)
+    ):
+        raise InputError(
+            f"unknown architecture {str(architecture)!r}; choose from "
+            f"{', '.join(ARCHITECTURES)}, or give file.py:factory or a model folder"
+        )
+    trial, sample = own_network(architecture).eval(), probes.sample_of(x)
+    model = Model(Classifier(trial, torch.float32), Meter(len(sample)))
+    layout = find_layout(model, sample[:1], [])
+    sample = layout.apply(sample)
+    reader = Reader.of(model.scores(sample), 2)
+    if reader.form not in (Form.LOGITS, Form.PROBABILITIES):
+        raise InputError("to be trained, the architecture must return one score for each class")
+    if not any(weight.requires_grad for weight in trial.parameters()):
+        raise InputError("the architecture has no weights that can be trained")
+    set_memory_format(trial, torch.channels_last)
+    try:
+        model.scores(sample)
+        channels_last = True
+    except InputError:  # a `view` in the net needs the usual order in memory
+        channels_last = False
+
+    def build() -> nn.Module:
+        network = own_network(architecture).eval()
+        Classifier(network, torch.float32)(sample)  # gives lazy layers their shapes
+        return network
+
+    return Blueprint(build, layout, reader, None, channels_last)
