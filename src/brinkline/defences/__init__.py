@@ -10,6 +10,7 @@ from brinkline.defences.pruning import ActivationPruning, prune_activations
 from brinkline.defences.quilting import Quilting
 from brinkline.defences.reduction import PCA, MedianFilter
 from brinkline.defences.resampling import CropRescale, RandomCrop, ResizePad
+from brinkline.defences.specialists import Specialists
 from brinkline.defences.thermometer import Thermometer
 from brinkline.defences.total_variation import TotalVariation
 from brinkline.defences.wgan import Generator, train_wgan
@@ -29,6 +30,7 @@ __all__ = [
     "Quilting",
     "RandomCrop",
     "ResizePad",
+    "Specialists",
     "Thermometer",
     "TotalVariation",
     "prune_activations",

@@ -5,6 +5,7 @@ from numbers import Real
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from brinkline.core.errors import InputError
@@ -29,7 +30,7 @@ def class_odds(logits: Tensor) -> Tensor:
     """Each class's log-odds against all the others. Unlike probabilities, they never saturate."""
     top = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, logits.argmax(1, True), True)
     shares = logits.log_softmax(1)
-    others = shares.masked_fill(top, -torch.inf).clamp_min(-_FAR)
+    others = shares.masked_fill(top | shares.isneginf(), -_FAR)
     return shares - torch.where(top, others.logsumexp(1, True), (-others.exp()).log1p())
 
 
@@ -48,14 +49,17 @@ class RejectBelow(nn.Module):
         if declared_reject(self.model) is not None:
             raise InputError("the model has a reject output already")
 
+    def probabilities(self, x: Tensor) -> Tensor:
+        return self._logits(x).softmax(1)
+
     def forward(self, x: Tensor) -> Tensor:
+        odds = class_odds(self._logits(x))
+        # No top probability is as low as this floor, which keeps the column at the others' scale.
+        share = max(self.threshold, 0.5 / odds.shape[1])
+        return F.pad(odds, (0, 1), value=math.log(share / (1 - share)))
+
+    def _logits(self, x: Tensor) -> Tensor:
         outputs = unwrap(self.model(x), x)
         forms = (Form.LOGITS, Form.PROBABILITIES), (Form.ONE_LOGIT, Form.ONE_PROBABILITY)
         form = forms[outputs.shape[1] == 1][self.gives_probabilities]
-        return with_bar(class_odds(Reader(form, outputs.shape[1]).logits(outputs)), self.threshold)
-
-
-def with_bar(odds: Tensor, threshold: float) -> Tensor:
-    """`odds`, and a last column that holds the log-odds of `threshold`."""
-    bar = math.log(threshold / (1 - threshold)) if threshold else -_FAR
-    return torch.cat([odds, odds.new_full((len(odds), 1), bar)], 1)
+        return Reader(form, outputs.shape[1]).logits(outputs)

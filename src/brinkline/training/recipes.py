@@ -17,6 +17,7 @@ from brinkline.defences.reduction import PCA, MedianFilter
 from brinkline.inputs.outputs import Form
 from brinkline.training.adversarial import adversarial
 from brinkline.training.job import Job
+from brinkline.training.specialists import specialists
 
 _USUAL_COMPONENTS = 50
 
@@ -74,4 +75,5 @@ RECIPES: dict[str, Callable[..., nn.Module]] = {
     "pca": pca,
     "binarisation": binarisation,
     "squeezing": squeezing,
+    "specialists": specialists,
 }

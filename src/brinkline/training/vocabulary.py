@@ -8,12 +8,15 @@ import torch.nn.functional as F
 from torch import nn
 
 from brinkline.defences.bit_depth import BitDepth
+from brinkline.defences.members import GroupedLinear, InTurn
 from brinkline.defences.reduction import PCA, MedianFilter
+from brinkline.defences.specialists import Specialists
 from brinkline.training.architectures import Standardise
 
 # A class here keeps each argument of its constructor as an attribute of the same name, or else
 # returns them from a method `constructor_arguments`. Arguments may be modules or lists of them.
 _OWN_LAYERS: tuple[type[nn.Module], ...] = (BitDepth, MedianFilter, PCA, Standardise)
+_OWN_LAYERS += (GroupedLinear, InTurn, Specialists)
 
 _TORCH_LAYERS = """
     Linear Conv1d Conv2d Conv3d ConvTranspose1d ConvTranspose2d Identity Flatten Unflatten
