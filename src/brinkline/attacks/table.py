@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from brinkline.attacks.accepted import accepted
 from brinkline.attacks.carlini_wagner.attack import cw_l0, cw_l2, cw_linf
 from brinkline.attacks.deepfool import deepfool
 from brinkline.attacks.jsma import jsma
@@ -26,6 +27,7 @@ METHODS = {
     "fgsm": Method(fgsm, ("linf", "l2")),
     "bim": Method(bim, ("linf", "l2")),
     "pgd": Method(pgd, ("linf", "l2")),
+    "accepted": Method(accepted, ("linf", "l2")),
     "square": Method(square, ("linf", "l2"), needs_gradient=False),
     "fgsm-min": Method(fgsm_min, ("linf", "l2"), needs_radius=False),
     "bim-min": Method(bim_min, ("linf", "l2"), needs_radius=False),

@@ -1,0 +1,91 @@
+"""Errors that a model accepts, where it could have rejected them.
+
+A wrong class has to beat both the label and the reject output. Which class can do so is hard to
+tell from the clean row, so each gets a whole descent on its margin against both. The nearest class
+then gets Orthogonal PGD (Bryniarski et al. 2022), which works on one of the two at a time without
+undoing the other.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from brinkline.attacks.descent import Descent
+from brinkline.core.judge import Judge
+from brinkline.core.model import Model
+from brinkline.core.norms import EUCLIDEAN, dot
+from brinkline.core.problem import Problem
+from brinkline.core.rows import per_row
+from brinkline.search.batches import leading_classes
+from brinkline.search.loop import Keep, run
+from brinkline.search.rule import Batch, Jobs, Rule, Seen, State
+
+STEPS, CANDIDATES = 50, 9
+
+
+def accepted(
+    judge: Judge, *, steps: int = STEPS, restarts: int = 1, candidates: int = CANDIDATES
+) -> None:
+    problem = judge.problem
+    likeliest = likeliest_errors(problem, candidates)
+    has_rivals = int((~problem.goal.wanted[0]).sum()) > 1  # besides the label
+    for attempt in range(restarts):
+        rows = judge.standing()
+        # Class by class, so that a row that falls is spared the others.
+        pairs, aims = rows.repeat(likeliest.shape[1]), likeliest[rows].T
+        start = None if attempt else problem.x[pairs]
+        gaps = run(_descent(steps), judge, Jobs.on(problem, pairs, aims.flatten(), attempt, start))
+        if has_rivals:
+            nearest = aims.gather(0, gaps.score.view_as(aims).argmin(0, keepdim=True))[0]
+            run(
+                Orthogonal(steps, problem.surrogate),
+                judge,
+                Jobs.on(problem, rows, nearest, attempt),
+            )
+
+
+def likeliest_errors(problem: Problem, count: int = CANDIDATES) -> Tensor:
+    return leading_classes(problem.goal, problem.surrogate.scores(problem.x), count)
+
+
+def boldest_points(problem: Problem, rows: Tensor, aim: Tensor, start: Tensor) -> Tensor:
+    """Allowed points where `aim` leads by the most, or trails by the least. No break ends it."""
+    jobs = Jobs.on(problem, rows, aim, start=start)
+    points = run(_descent(STEPS), Judge(problem), jobs, Keep.LOWEST_GAP).point
+    return problem.threat.admit(problem.x[rows], points)
+
+
+def _descent(steps: int) -> Descent:
+    return Descent(steps, lengths=(1, 1), softnesses=(0.2, 0.2), momentum=0.5)
+
+
+@dataclass
+class Orthogonal(Rule[State]):
+    steps: int
+    model: Model
+
+    def start(self, batch: Batch, given: Tensor | None) -> State:
+        return State(batch.region.random_point(batch.key))
+
+    def loss(self, state: State, batch: Batch, logits: Tensor) -> Tensor:
+        return _tasks(batch, logits)[0]
+
+    def advance(self, state: State, batch: Batch, seen: Seen) -> Tensor:
+        _, _, detector = self.model.gradient(state.point, lambda z: _tasks(batch, z)[1])
+        fooled = per_row(seen.loss < 0, detector)
+        lowered = torch.where(fooled, detector, seen.gradient)
+        kept = EUCLIDEAN.steepest(torch.where(fooled, seen.gradient, detector))
+        # The paper always projects. A step that helps both tasks is left whole here.
+        direction = lowered - kept * per_row(dot(lowered, kept).clamp_max(0), kept)
+        length = per_row(0.5 * (1 - batch.step / self.steps).square(), direction)
+        state.point = batch.region.project(state.point - length * batch.region.steepest(direction))
+        return batch.step + 1 >= self.steps
+
+
+def _tasks(batch: Batch, logits: Tensor) -> tuple[Tensor, Tensor]:
+    """The classifier's margin against the aim, and the detector's against either answer."""
+    label = batch.goal.label[:, None]
+    right, aimed = logits.gather(1, label)[:, 0], logits.gather(1, batch.aim[:, None])[:, 0]
+    rivals = logits.masked_fill(batch.goal.wanted.scatter(1, label, True), -torch.inf)
+    return right - aimed, rivals.amax(1) - torch.where(right > aimed, right, aimed)
