@@ -50,7 +50,8 @@ def train(
 ) -> None:
     """Train a model by a recipe. Its own options come last, such as --method trades."""
     common = shared.common_keywords(_NOT_FOR_TRAINING | context.params)
-    threat = {"eps": eps, "norm": norm} | {key: common[key] for key in ("bounds", "seed", "device")}
+    threat = {key: common[key] for key in ("bounds", "seed", "device")}
+    threat |= {"eps": eps, "norm": norm}
     keywords = {key: common[key] for key in ("mean", "std", "limit", "batch_size")}
     keywords |= {"architecture": architecture, "out": out, "epochs": epochs, "rate": rate}
     own = shared.method_keywords(context.args)
@@ -92,10 +93,8 @@ def _reporting() -> Iterator[job.Progress]:
     """Shows the loss and never an accuracy, which could be mistaken for robustness."""
     console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn(), TimeElapsedColumn())
-    with (
-        Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar,
-        warnings.catch_warnings(action="always", category=library.TrainingWarning),
-    ):
+    bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    with bar, warnings.catch_warnings(action="always", category=library.TrainingWarning):
         warnings.showwarning = lambda message, *_, **__: console.print(f"Warning: {message}")
         task, latest = bar.add_task("Training", total=None), ""
 

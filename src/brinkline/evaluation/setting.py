@@ -25,10 +25,10 @@ from brinkline.inputs.borrowing import first_weight, in_eval_mode, on_device, ow
 from brinkline.inputs.classifier import Classifier, Logits, Scores
 from brinkline.inputs.data import read_data
 from brinkline.inputs.layout import Layout, find_layout
-from brinkline.inputs.loading import load_model
 from brinkline.inputs.outputs import Form, Reader
 from brinkline.inputs.rejection import declared_reject
 from brinkline.inputs.threat import read_threat
+from brinkline.training.folder import load_model
 
 # Rows are attacked a part at a time, so that working memory does not grow with the data.
 _PART_VALUES = 1 << 21

@@ -21,6 +21,7 @@ _PAST_THE_RADIUS = 1.1  # makes up for what so short an attack misses
 _CROSSING = 2.5  # radii that the steps of an attack with no memory cover together
 _FAST = Strides(1, random_start=True, stride=1.25)
 _LOGIT_PAIRING = 1e-4
+_LEAST_SCALE = 5  # radii
 
 
 def adversarial(
@@ -42,8 +43,17 @@ def adversarial(
     options = {name: value for name, value in given.items() if value is not None}
     if idle := options.keys() - accepted:
         raise InputError(f"{min(idle)} has no meaning for the method {method}")
-    trainee = _Trainee(job, job.new_network(), threat)
+    trainee = _Trainee(job, _new_network(job), threat)
     return run(trainee, **options) or trainee.network
+
+
+def _new_network(job: Job) -> nn.Module:
+    network, eps = job.new_network(), job.threat.eps
+    if job.blueprint.name and job.x.ndim == 2 and eps is not None:
+        # Standardising a column that varies less than the radius would magnify the attack.
+        std = network.get_buffer("0.std")
+        std.clamp_min_(_LEAST_SCALE * eps.to(std))
+    return network
 
 
 @dataclass(frozen=True)
@@ -148,7 +158,7 @@ def _cascade(first: _Trainee, steps: int = 10) -> nn.Module:
     inherited = job.by_batch(
         lambda x, y: examples(job, first.network, bim, x, y, first.threat, 0), job.x, job.y
     )
-    second = replace(first, network=job.new_network())
+    second = replace(first, network=_new_network(job))
     train(second, "Second net", inherited)
     return second.network
 

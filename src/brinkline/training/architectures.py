@@ -30,6 +30,9 @@ class Standardise(nn.Module):
         """By channel for images and by column for tables."""
         sample = x[:: max(1, len(x) // 4096)].double()
         std, mean = torch.std_mean(sample, [0, *range(2, x.ndim)], correction=0, keepdim=True)
+        if x.ndim > 2:
+            # A first layer that starts with its kinks in mid-range hardens much sooner.
+            mean = torch.full_like(mean, float(sample.min() + sample.max()) / 2)
         # A column that is constant, or nearly so, must not be blown up.
         return cls.by(mean[0], torch.where(std > 1e-6 * mean.abs(), std, 1)[0])
 

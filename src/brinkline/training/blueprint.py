@@ -47,7 +47,7 @@ class Blueprint:
 def set_memory_format(network: nn.Module, memory_format: torch.memory_format) -> None:
     for layer in network.modules():
         if isinstance(layer, nn.Conv2d):
-            layer.to(memory_format=memory_format)  # type: ignore[call-overload]
+            layer.to(memory_format=memory_format)
 
 
 def read_blueprint(architecture: Any, x: Tensor, y: Tensor, mean: Any, std: Any) -> Blueprint:

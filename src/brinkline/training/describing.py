@@ -40,7 +40,7 @@ def _is_layer(module: nn.Module) -> bool:
 def _describe_each(
     parts: dict[str, Any], given: Sequence[nn.Module], prefix: str
 ) -> tuple[dict[str, Tree], dict[str, Tensor]]:
-    trees, tensors = {}, {}
+    trees, tensors = {}, dict[str, Tensor]()
     for name, part in parts.items():
         trees[name], own = describe(part, given)
         tensors |= {f"{prefix}{name}.{key}": tensor for key, tensor in own.items()}

@@ -42,7 +42,8 @@ _FUNCTIONS_AND_METHODS = """
 """
 _ONLY_FUNCTIONS = "cat concat stack einsum zeros_like ones_like rand_like randn_like"
 _ONLY_METHODS = """
-    view view_as size dim contiguous expand expand_as repeat float detach type_as add_ mul_ sub_ div_
+    view view_as size dim contiguous expand expand_as repeat float detach type_as
+    add_ mul_ sub_ div_
 """
 _OPERATORS = "add sub mul truediv floordiv mod neg pow matmul getitem lt le gt ge eq ne"
 
