@@ -9,10 +9,13 @@ from torch import Tensor, nn
 from brinkline.adapt.diagnosis import Diagnosis, diagnose
 from brinkline.adapt.remedy import Remedy
 from brinkline.adapt.replaying import Replayed
-from brinkline.adapt.watching import Operations, Submodules
+from brinkline.adapt.watching import Event, Operations, Submodules
 from brinkline.core import randomness
 from brinkline.core.errors import InputError
+from brinkline.core.model import Model
+from brinkline.core.norms import EUCLIDEAN, dot
 from brinkline.core.problem import Problem
+from brinkline.inputs.borrowing import own_process_state
 from brinkline.inputs.classifier import Logits
 from brinkline.inputs.outputs import Form
 
@@ -59,7 +62,9 @@ def examine(logits: Logits, pilot: Problem, reject: int | None) -> list[Examinat
     def look_closely(logits: Logits, suspect: bool) -> list[Examination]:
         eyes = Operations()
         found = look(logits, eyes, suspect)
-        if eyes.met_thresholds:
+        if Event.CUSTOM_BACKWARD in eyes.events and _backward_differs(logits, pilot, x):
+            found += look(logits, Operations(overrules_backward=True), True)
+        if Event.THRESHOLD in eyes.events:
             found += look(logits, Operations(smooths_thresholds=True), True)
         return found
 
@@ -70,6 +75,21 @@ def examine(logits: Logits, pilot: Problem, reject: int | None) -> list[Examinat
         replayed = replace(logits.classifier, network=Replayed(network))
         found += look_closely(replace(logits, classifier=replayed), not plain.differentiable)
     return found
+
+
+def _backward_differs(logits: Logits, pilot: Problem, x: Tensor) -> bool:
+    """Whether custom backward passes are other than the derivatives of their forward passes."""
+
+    def direction(eyes: Operations) -> Tensor:
+        with own_process_state(0):
+            model = Model(Remedy(logits, eyes), pilot.model.meter)
+            return EUCLIDEAN.steepest(model.gradient(x, lambda z: z.amax(1) - z.mean(1))[2])
+
+    try:
+        own, true = direction(Operations()), direction(Operations(overrules_backward=True))
+    except (InputError, RuntimeError):
+        return True
+    return bool(dot(own, true).median() < 0.99)
 
 
 def nearby_batches(pilot: Problem) -> tuple[Tensor, Tensor]:

@@ -59,13 +59,17 @@ class _Change:
 
 def diagnose(remedy: Remedy, x: Tensor, moved: Tensor) -> Diagnosis:
     changes, logits = _compare(remedy, x, moved)
-    symptoms, bridges, gaps, was_cut = {}, {}, {}, False
+    symptoms: dict[Place, Symptom] = {}
+    bridges, gaps, was_cut = {}, {}, False
     places = list(changes)
     for before, (place, change) in zip([None, *places], changes.items(), strict=False):
         was_cut |= change.was_cut
         blamed = _blame(place, changes, was_cut)
         if blamed is not None:
-            symptoms[place], cosine, source = blamed
+            symptom, cosine, source = blamed
+            # A bridge may span a fault that was seen already, and its far end is not to blame.
+            if not symptoms.keys() & places[places.index(source) + 1 : places.index(place)]:
+                symptoms[place] = symptom
             bridges[place] = Bridge(
                 source, cosine * change.size / changes[source].size, abs(cosine)
             )

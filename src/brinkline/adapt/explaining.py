@@ -6,7 +6,7 @@ from torch import Tensor
 
 from brinkline.adapt.candidates import Examination
 from brinkline.adapt.locating import SOMEWHERE, Layers, locate, random_layer
-from brinkline.adapt.remedy import Remedy
+from brinkline.adapt.remedy import Remedy, Tap
 from brinkline.adapt.watching import Event, Operations
 from brinkline.core.errors import InputError
 from brinkline.inputs.classifier import Logits
@@ -15,40 +15,57 @@ _MOST_NAMED = 3
 
 
 def what_was_seen(examinations: list[Examination], remedy: Remedy | None, x: Tensor) -> str:
-    """A sentence for each fault: its kind, its symptom and its layer."""
+    """A sentence for each fault: its kind, its layers and its symptom."""
     # Only watching every operation tells one layer from the next.
     close = [e for e in examinations if isinstance(e.bare.eyes, Operations)]
-    alike = [e for e in close if remedy and e.bare.logits is remedy.logits]
     if not close:
         return ""
-    seen = next((e for e in alike if remedy and e.bare.eyes is remedy.eyes), (alike or close)[0])
+    seen = next((e for e in close if remedy and e.bare.eyes is remedy.eyes), close[0])
     layers = Layers()
     with suppress(InputError, RuntimeError):
         layers = locate(seen.bare, x)
-    tap = remedy and remedy.tap and (remedy.tap if seen.bare.eyes is remedy.eyes else None)
-    tap = tap or (seen.diagnosis.taps[0] if remedy and remedy.tap and seen.diagnosis.taps else None)
-    order = list(layers.made)
-    beyond = set(order[order.index(tap.place) + 1 :]) if tap and tap.place in order else set()
+    tap = remedy.tap if remedy else None
+    if remedy and tap and seen.bare.eyes is not remedy.eyes:
+        tap = next(iter(seen.diagnosis.taps), tap)
+    grouped: dict[tuple[str, str], list[str]] = {}
+    for layer, fault in _faults(seen, tap, layers).items():
+        grouped.setdefault(fault, []).append(layer)
+    return " ".join(
+        f"{kind} gradient in {_listed(names)}: {symptom}."
+        for (kind, symptom), names in grouped.items()
+    )
 
-    faults: dict[str, str] = {}
-    if isinstance(seen.bare.eyes, Operations) and seen.bare.eyes.smooths_thresholds:
-        layer = layers.events.get(Event.THRESHOLD, SOMEWHERE)
-        faults[layer] = f"Shattered gradient in {layer}: it thresholds or quantises values."
-    for place, symptom in seen.diagnosis.symptoms.items():
-        layer, (state, kind) = layers.made.get(place, SOMEWHERE), symptom.value
-        if place not in beyond:
-            text = f"{kind} gradient in {layer}: its output moves with its input, but the "
-            faults.setdefault(layer, f"{text}derivative is {state}.")
-    sentences = list(faults.values())[:_MOST_NAMED]
-    if len(faults) > _MOST_NAMED:
-        sentences.append(f"Likewise in {len(faults) - _MOST_NAMED} more layers.")
-    if remedy and remedy.tap:
-        layer = layers.used.get(tap.place, SOMEWHERE) if tap else SOMEWHERE
-        sentences.append(f"Vanishing gradient in {layer}: it saturates or alters the class scores.")
-    if not sentences and Event.NO_GRAD in layers.events:
-        layer = layers.events[Event.NO_GRAD]
-        sentences.append(f"Shattered gradient in {layer}: it turns gradients off.")
-    return " ".join(sentences)
+
+def _faults(seen: Examination, tap: Tap | None, layers: Layers) -> dict[str, tuple[str, str]]:
+    """Per layer, the kind and the symptom of its first fault."""
+    eyes, faults = seen.bare.eyes, dict[str, tuple[str, str]]()
+    assert isinstance(eyes, Operations)
+
+    def note(layer: str | None, kind: str, symptom: str) -> None:
+        faults.setdefault(layer or SOMEWHERE, (kind, symptom))
+
+    if eyes.smooths_thresholds:
+        note(layers.events.get(Event.THRESHOLD), "Shattered", "it thresholds or quantises values")
+    if eyes.overrules_backward:
+        symptom = "its backward pass is not the derivative of its forward pass"
+        note(layers.events.get(Event.CUSTOM_BACKWARD), "Shattered", symptom)
+    order = list(layers.made)
+    after_tap = order[order.index(tap.place) + 1 :] if tap and tap.place in order else []
+    for place, found in seen.diagnosis.symptoms.items():
+        state, kind = found.value
+        if place not in after_tap or kind in ("Stochastic", "Exploding"):
+            symptom = f"the output moves with the input, but the derivative is {state}"
+            note(layers.made.get(place), kind, symptom)
+    if tap:
+        note(layers.used.get(tap.place), "Vanishing", "it saturates or alters the class scores")
+    if not faults and Event.NO_GRAD in layers.events:
+        note(layers.events[Event.NO_GRAD], "Shattered", "it turns gradients off")
+    return faults
+
+
+def _listed(names: list[str]) -> str:
+    more = len(names) - _MOST_NAMED
+    return ", ".join(names[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
 
 
 def what_was_done(remedy: Remedy) -> str:
@@ -60,6 +77,8 @@ def what_was_done(remedy: Remedy) -> str:
         steps.append("differentiated a stand-in that it fitted to the step (BPDA)")
     if isinstance(remedy.eyes, Operations) and remedy.eyes.smooths_thresholds:
         steps.append("differentiated smooth steps in place of the hard ones (BPDA)")
+    if isinstance(remedy.eyes, Operations) and remedy.eyes.overrules_backward:
+        steps.append("differentiated the forward pass itself")
     if remedy.tap is not None:
         steps.append("attacked the logits further inside")
     return f"The search {', and '.join(steps or ['turned gradients back on'])}."

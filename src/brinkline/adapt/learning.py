@@ -1,19 +1,17 @@
 """Replace a remedy's rough bridges, and fill its gaps, with learned stand-ins."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from brinkline.adapt.remedy import Bridge, Remedy
-from brinkline.adapt.stand_ins import Family, Fit
+from brinkline.adapt.stand_ins import Family, Fit, dense_family, local_families
 from brinkline.adapt.watching import Place
 from brinkline.inputs.borrowing import own_process_state
 
-GOOD_FIT = 0.95  # a cosine between a step's changes and its stand-in's
-_LEAST_FIT = 0.4
-_MOST_PLACES = 32
+_LEAST_FIT = 0.4  # a cosine between a step's changes and its stand-in's
 _SAMPLES_PER_WEIGHT = 1.3
 _LEAST_BATCHES = 2
 
@@ -21,15 +19,28 @@ Families = Callable[[Tensor, Tensor], Iterator[Family]]
 Pair = tuple[Tensor, Tensor]
 
 
+@dataclass(frozen=True)
+class Lesson:
+    families: Families
+    below: float  # only steps whose bridge has a lower fit than this are learned
+    most_steps: int
+    batch_rows: int
+    is_dear: bool = False  # takes thousands of passes
+
+
+LESSONS = (Lesson(local_families, 0.95, 32, 16), Lesson(dense_family, 0.6, 1, 128, is_dear=True))
+
+
 def with_stand_ins(
-    remedy: Remedy, gaps: dict[Place, list[Place]], batches: Iterator[Tensor], families: Families
+    remedy: Remedy, gaps: dict[Place, list[Place]], batches: Iterator[Tensor], lesson: Lesson
 ) -> Remedy:
     """`gaps` names the possible sources of tensors that have no bridge.
 
     `batches` are the same rows again and again, each time with other noise.
     """
-    rough = {p: [bridge.source] for p, bridge in remedy.bridges.items() if bridge.fit < GOOD_FIT}
-    wanted = list((gaps | rough).items())[:_MOST_PLACES]
+    open_ = {place: sources for place, sources in gaps.items() if place not in remedy.bridges}
+    rough = {p: [b.source] for p, b in remedy.bridges.items() if b.fit < lesson.below}
+    wanted = list((open_ | rough).items())[: lesson.most_steps]
     links = [(source, place) for place, sources in wanted for source in sources]
     if not links:
         return remedy
@@ -39,7 +50,7 @@ def with_stand_ins(
         (source, place, Fit(family))
         for source, place in links
         if source in unseen and place in unseen
-        for family in families(unseen[source][0], unseen[place][0])
+        for family in lesson.families(unseen[source][0], unseen[place][0])
     ]
     next(changes)  # shares a batch with the unseen pair
     hungry, rounds = fits, 0

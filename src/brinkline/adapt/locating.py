@@ -2,6 +2,7 @@
 
 import inspect
 from dataclasses import dataclass, field, replace
+from types import FrameType
 from typing import Any
 
 import torch
@@ -32,7 +33,10 @@ def locate(remedy: Remedy, x: Tensor) -> Layers:
 
     def observe(event: Event, output: Any) -> None:
         nonlocal latest
-        latest = _running_layer(paths)
+        if event is Event.NO_GRAD and any(map(_is_our_speed_up, _frames())):
+            return
+        # A custom function is found out only later, when its output is used.
+        latest = makers[id(output)][1] if event is Event.CUSTOM_BACKWARD else _running_layer(paths)
         makers.setdefault(id(output), (output, latest))
         layers.events.setdefault(event, latest)
 
@@ -71,15 +75,33 @@ def random_layer(remedy: Remedy, x: Tensor) -> str:
 
 
 def _running_layer(paths: dict[int, str]) -> str:
-    """The innermost submodule on the call stack, and the function that it is in, if any."""
-    frame, function = inspect.currentframe(), ""
-    while frame is not None and frame.f_code is not Classifier.__call__.__code__:
+    """The innermost submodule on the call stack, or else the innermost function with a name."""
+    functions: list[str] = []
+    for frame in _frames():
         owner = frame.f_locals.get("self")
         if id(owner) in paths:
             path, kind = paths[id(owner)], type(owner).__name__
-            layer = f"layer '{path}' ({kind})" if path else f"{kind}.forward"
-            return f"{function}, called by {layer}" if function else layer
-        if not str(frame.f_globals.get("__name__")).startswith(_PLUMBING):
-            function = function or frame.f_code.co_qualname.rpartition("<locals>.")[2]
+            if path:
+                return f"layer '{path}' ({kind})"
+            return functions[0] if functions else f"{kind}.forward"
+        name = frame.f_code.co_qualname.rpartition("<locals>.")[2]
+        if not (_module_of(frame).startswith(_PLUMBING) or name.endswith(">")):  # as <lambda> does
+            functions.append(name)
+    return functions[0] if functions else SOMEWHERE
+
+
+def _frames() -> list[FrameType]:
+    """The calls that are under way inside the user's model, the innermost first."""
+    frames, frame = [], inspect.currentframe()
+    while frame is not None and frame.f_code is not Classifier.__call__.__code__:
+        frames.append(frame)
         frame = frame.f_back
-    return function if function and frame is not None else SOMEWHERE
+    return [] if frame is None else frames
+
+
+def _module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _is_our_speed_up(frame: FrameType) -> bool:
+    return _module_of(frame).startswith("brinkline.search.")

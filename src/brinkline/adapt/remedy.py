@@ -41,6 +41,8 @@ class Remedy:
 
     def __call__(self, x: Tensor) -> Tensor:
         tap = self.tap
+        if tap is None and not x.requires_grad:
+            return self.logits(x)
         wanted = {tap and tap.place, *(bridge.source for bridge in self.bridges.values())}
         kept: dict[Place, Tensor] = {}
 
@@ -64,7 +66,7 @@ class Remedy:
 
     def watched(self, x: Tensor, visit: Visit) -> Tensor:
         """The logits, with every tensor on the way put through `visit`."""
-        watcher = Watcher(x, visit)
+        watcher = Watcher(x, self.logits.reader.classes, visit)
         with torch.inference_mode(False):
             x = watcher(x)
             with self.eyes.watch(watcher):

@@ -18,12 +18,13 @@ _CASTS |= {"_to_copy"}
 _CHOICES = {"argmax": 1, "argmin": -1}
 _STEPS = {*_ABOVE, *_BELOW, *_CASTS, *_CHOICES}
 _WIDTH = 0.15  # of a smoothed step, as a share of the mean distance to the threshold
-_TEMPERATURE = 0.7  # of a smoothed choice, as a share of the spread of its scores
+_TEMPERATURE = 2  # of a smoothed choice, as a share of the spread of its scores
+_HARD_VOTE = 0.1
 
 
 class Thresholds:
-    def __init__(self, smooths: bool) -> None:
-        self.smooths = smooths
+    def __init__(self, smooths: bool, classes: int) -> None:
+        self.smooths, self.classes = smooths, classes
         self.met = 0
         self.twins: dict[int, tuple[Tensor, Tensor]] = {}
         # For the index of a largest or smallest score: each index's soft share, in the last axis.
@@ -45,6 +46,9 @@ class Thresholds:
         if name == "one_hot" and id(args[0]) in self.shares:
             shares = self.shares[id(args[0])][1]
             shares = F.pad(shares, (0, output.shape[-1] - shares.shape[-1]))
+            if output.shape[-1] == self.classes:
+                # A count of votes moves in whole steps, so no search could see its progress.
+                return shares.lerp(output.to(shares.dtype), _HARD_VOTE)
             self.twins[id(output)] = (output, graft(output.to(shares.dtype), shares))
             return output
         if not (self.smooths and (begins or inherits)) or any(output is t for t in tensors):

@@ -6,7 +6,7 @@ whether it came from an operation, a custom autograd function, TorchScript or Nu
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
@@ -33,11 +33,13 @@ class Event(Enum):
     OPERATION = auto()
     THRESHOLD = auto()  # a comparison, or a cast to whole numbers, of values with a history
     NO_GRAD = auto()  # an operation on such values with gradients turned off
+    CUSTOM_BACKWARD = auto()
 
 
 class Watcher:
-    def __init__(self, x: Tensor, visit: Visit) -> None:
-        self.rows, self.visit = len(x), visit
+    def __init__(self, x: Tensor, classes: int, visit: Visit) -> None:
+        self.rows, self.classes, self.visit = len(x), classes, visit
+        self.prepare: Callable[[Tensor], Tensor] = lambda tensor: tensor
         self.counts: Counter[tuple[int, ...]] = Counter()
         # Holding each original keeps its id from being reused.
         self.met: dict[int, tuple[Tensor, Tensor, int]] = {}
@@ -54,7 +56,7 @@ class Watcher:
         shape = (len(tensor) // self.rows, *tensor.shape[1:])
         self.counts[shape] += 1
         with torch.inference_mode(False), torch.enable_grad():
-            tensor = tensor.clone() if tensor.is_inference() else tensor
+            tensor = tensor.clone() if tensor.is_inference() else self.prepare(tensor)
             swapped = self.visit((shape, self.counts[shape] - 1), tensor)
         for alias in (original, swapped):
             self.met[id(alias)] = (alias, swapped, swapped._version)
@@ -71,15 +73,12 @@ class Operations:
     """Watches every torch operation, so it sees inline code. It also overrules `no_grad`."""
 
     smooths_thresholds: bool = False
+    overrules_backward: bool = False  # differentiates the forward pass of custom functions
     observer: Callable[[Event, Any], None] | None = None  # also told the operation's output
-    met_thresholds: bool = field(default=False, init=False)
+    events: set[Event] = field(default_factory=set, init=False)
 
-    @contextmanager
-    def watch(self, watcher: Watcher) -> Iterator[None]:
-        thresholds = Thresholds(self.smooths_thresholds)
-        with _EveryOperation(watcher, thresholds, self.observer):
-            yield
-        self.met_thresholds |= thresholds.met > 0
+    def watch(self, watcher: Watcher) -> AbstractContextManager[Any]:
+        return _EveryOperation(self, watcher)
 
 
 @dataclass
@@ -106,23 +105,36 @@ class Submodules:
 
 
 class _EveryOperation(TorchFunctionMode):
-    def __init__(
-        self,
-        watcher: Watcher,
-        thresholds: Thresholds,
-        observer: Callable[[Event, Any], None] | None,
-    ) -> None:
+    def __init__(self, eyes: Operations, watcher: Watcher) -> None:
         super().__init__()
-        self.watcher, self.thresholds = watcher, thresholds
-        self.observe = observer or (lambda event, output: None)
+        self.eyes, self.watcher = eyes, watcher
+        self.thresholds = Thresholds(eyes.smooths_thresholds, watcher.classes)
+        self.histories: dict[int, tuple[Tensor, Tensor]] = {}
+        watcher.prepare = self._prepare
+
+    def observe(self, event: Event, output: Any) -> None:
+        self.eyes.events.add(event)
+        if self.eyes.observer is not None:
+            self.eyes.observer(event, output)
+
+    def _prepare(self, tensor: Tensor) -> Tensor:
+        function = getattr(tensor.grad_fn, "_forward_cls", None)
+        if function is None or function.__module__.startswith("brinkline."):
+            return tensor
+        self.eyes.events.add(Event.CUSTOM_BACKWARD)
+        if id(tensor) not in self.histories:
+            return tensor
+        self.observe(Event.CUSTOM_BACKWARD, tensor)
+        return self.histories[id(tensor)][1].clone()
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
         if func in _LEAVE_TORCH:
+            leaving = self.watcher(args[0]).detach()
             self.observe(Event.OPERATION, None)
-            return func(self.watcher(args[0]).detach(), *args[1:], **kwargs)
+            return func(leaving, *args[1:], **kwargs)
         is_attribute = getattr(func, "__name__", "") in ("__get__", "__set__")
         tensors = any(isinstance(leaf, Tensor) for leaf in tree_leaves((args, kwargs)))
         if is_attribute or func in _READ_NO_VALUES or not tensors:
@@ -136,7 +148,7 @@ class _EveryOperation(TorchFunctionMode):
                 self.observe(Event.THRESHOLD, output)
             if was_off and isinstance(output, Tensor) and output.requires_grad:
                 self.observe(Event.NO_GRAD, output)
-                # A custom autograd function overwrites its output's history. A copy keeps the
-                # true derivative of its forward pass, for a bridge to start from.
-                self.watcher(output.clone())
+                if self.eyes.overrules_backward:
+                    # A custom function overwrites its output's history, but not that of a view.
+                    self.histories[id(output)] = (output, output.view_as(output))
         return output

@@ -2,11 +2,13 @@
 
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from brinkline.adapt.eot import FRESH_DRAWS
 from brinkline.adapt.explaining import where_output, where_random
 from brinkline.adapt.probes import input_symptom, saturated_share
+from brinkline.attacks.accepted import accepted
 from brinkline.attacks.square import square
 from brinkline.core.findings import Finding
 from brinkline.core.judge import Judge
@@ -43,6 +45,7 @@ class Adaptive:
         if setting.given is not None:
             self.surrogates.insert(0 if setting.given.is_exact else 1, setting.given.model)
             self.misled &= not setting.given.is_exact
+        self.blind = _without_detector(setting, self.mended.innermost or self.surrogates[0])
         self.chances: list[tuple[Tensor, Tensor]] = []
         self.rugged, self.saturated = False, 0.0
         self.signs: list[Sign] = []
@@ -63,6 +66,8 @@ class Adaptive:
             for surrogate in reversed(self.surrogates):
                 judge.problem = replace(problem, surrogate=surrogate)
                 failed = self._search(judge)
+            if self.blind is not None:
+                self._seek_accepted_errors(judge, self.blind)
             self.misled |= failed and len(judge.standing()) > 0
             self._audit(judge.problem, right, right & ~judge.success, judge.submit)
             if self.misled and not problem.threat.norm.sparse:
@@ -78,11 +83,24 @@ class Adaptive:
         self.rugged |= lessons.rugged
         return lessons.gradients_failed
 
+    def _seek_accepted_errors(self, judge: Judge, blind: Model) -> None:
+        """Once a detector takes over the margin, the race's first steps say little."""
+        problem = judge.problem
+        judge.problem = replace(problem, surrogate=blind)
+        if problem.threat.norm.sparse:
+            self._search(judge)
+        else:
+            # Errors made with confidence, as if there were no detector, often pass it.
+            accepted(judge, candidates=self.effort.width // 3)
+            judge.problem = problem
+            accepted(judge, candidates=self.effort.width, restarts=self.effort.draws)
+        judge.problem = problem
+
     def _attack_random(self, judge: Judge) -> tuple[Tensor, Tensor]:
         problem = judge.problem = replace(judge.problem, surrogate=self.surrogates[0])
         search = ChanceSearch(problem, self.setting.single_draw, self.effort)
         if problem.threat.eps is not None and problem.threat.eps.any():
-            for surrogate in self.surrogates:
+            for surrogate in filter(None, (*self.surrogates, self.blind)):
                 search.descend(surrogate)
             self.misled |= has_flat_rows(judge)
             self._audit(problem, search.clean, search.chance, search.offer)
@@ -137,8 +155,7 @@ class Adaptive:
             )
             findings.append(Finding("masked-gradient", message.strip(), casts_doubt=True))
         elif self.signs:
-            evidence = "; ".join(sign.evidence for sign in self.signs)
-            message = f"The search passed the five warning-sign tests: {evidence}."
+            message = "On a sample of the rows, the search showed none of the five warning signs."
             findings.append(Finding("checks-passed", message))
         return findings
 
@@ -151,3 +168,17 @@ class Adaptive:
             f" {sample or 'A'}ccuracy under attack moved from {self.plain.chance.mean():.1%}, "
             f"which plain PGD leaves, to {after[rows].mean():.1%}."
         )
+
+
+def _without_detector(setting: Setting, model: Model) -> Model | None:
+    """`model` with a reject column that never wins; None if it has no such column."""
+    reject, reader = setting.options.get("reject"), setting.logits.reader
+    if reject is None:
+        return None
+
+    def forward(x: Tensor) -> Tensor:
+        logits = model.forward(x)
+        is_reject = torch.arange(logits.shape[1], device=x.device) == reject % reader.classes
+        return torch.where(is_reject, logits.detach().amin(1, keepdim=True) - 1, logits)
+
+    return replace(model, forward=forward)

@@ -19,7 +19,7 @@ from brinkline.evaluation.signs import Sign, Signs, TextbookPgd, end_points, spr
 from brinkline.search.rule import Batch, State
 
 _PLAIN_ROWS, _PLAIN_STEPS = 200, 20
-_FEWEST_ROWS = 12
+_FEWEST_ROWS = 16
 
 Offer = Callable[[Tensor, Tensor], object]  # takes rows and points, which may be breaks
 

@@ -17,6 +17,8 @@ from brinkline.core.model import Model
 from brinkline.core.problem import Problem
 from brinkline.core.rows import group_records, indices
 from brinkline.evaluation.effort import Effort
+from brinkline.evaluation.race import race
+from brinkline.search.batches import leading_classes
 from brinkline.search.loop import Keep, run
 from brinkline.search.rule import Jobs, Rule
 
@@ -45,6 +47,7 @@ class ChanceSearch:
         rows = self._unsettled()
         self._run(surrogate, rows, torch.full_like(rows, ANY_CLASS), None, steps=12, draws=2)
         self._try_classes(surrogate)
+        self._race(surrogate)
         rows = self._unsettled()
         self._run(surrogate, rows, self.aim[rows], self.point[rows], steps=40, draws=4)
 
@@ -97,6 +100,22 @@ class ChanceSearch:
         for aim in logits.masked_fill(~wanted, -torch.inf).topk(count).indices.T:
             left = self.score[rows] > 0
             self._run(surrogate, rows[left], aim[left], None, steps=12, draws=2)
+
+    def _race(self, surrogate: Model) -> None:
+        """Where no draw has failed yet, the noise hardly matters, but a rugged loss may."""
+        rows = indices(self.score >= 1)
+        if len(rows) == 0 or self.problem.threat.norm.sparse:
+            return
+        mean = mean_logits(surrogate, _PICKING_DRAWS // 8)
+        judge = Judge(replace(self.problem.take(rows), model=mean, surrogate=surrogate))
+        race(judge, self.effort)
+        fell = indices(judge.success)
+        if len(fell):
+            points = judge.adversarial[fell]
+            self.offer(rows[fell], points, self._leading_error(rows[fell], mean.scores(points)))
+
+    def _leading_error(self, rows: Tensor, logits: Tensor) -> Tensor:
+        return leading_classes(self.problem.goal.take(rows), logits, 1)[:, 0]
 
     def _run(
         self, model: Model, rows: Tensor, aim: Tensor, start: Tensor | None, steps: int, draws: int

@@ -150,7 +150,7 @@ def _read_setting(
         findings.append(Finding("input", f"The model's output was read as {reader.form.value}."))
     goal = read_goal(y, options.get("targets"), options.get("reject"), reader, limit)
     judged = Model(Scores(classifier, reader), meter)
-    is_random = probes.is_random(judged, sample)
+    is_random = probes.is_random(judged, sample, far)
     if not is_random:
         probes.check_rows_are_independent(judged, sample, far)
     logits, surrogate = build_surrogate(classifier, reader, meter, sample, batch_size)

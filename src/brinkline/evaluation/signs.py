@@ -15,7 +15,7 @@ from brinkline.core.errors import InputError
 from brinkline.core.judge import Judge
 from brinkline.core.norms import LINF
 from brinkline.core.problem import Problem
-from brinkline.core.rows import indices
+from brinkline.core.rows import group_records, indices
 from brinkline.evaluation.effort import Checks, read_effort
 from brinkline.evaluation.mending import with_ball
 from brinkline.evaluation.setting import Common, open_setting
@@ -140,14 +140,17 @@ class Signs:
 
     def _corners(self) -> Sign:
         def lowest_corner(part: Problem) -> Tensor:
-            region = part.threat.around(part.x)
             best, lowest = part.x.clone(), part.x.new_full((len(part),), torch.inf)
-            for draw in range(self.checks.corners):
-                signs = randomness.signs(randomness.derive(part.key, draw), part.x.shape[1:])
-                point = region.project(part.x + region.steepest(signs.to(part.x)))
-                margin = part.goal.margin(part.surrogate.scores(point)).to(lowest)
-                lower = margin < lowest
-                best[lower], lowest[lower] = point[lower], margin[lower]
+            jobs = torch.arange(len(part) * self.checks.corners, device=best.device)
+            for job in jobs.split(part.surrogate.meter.batch_size):
+                rows = job % len(part)
+                tried = part.take(rows)
+                region, key = tried.threat.around(tried.x), randomness.derive(tried.key, job)
+                signs = randomness.signs(key, best.shape[1:]).to(best)
+                point = region.project(tried.x + region.steepest(signs))
+                margin = tried.goal.margin(part.surrogate.scores(point)).to(lowest)
+                lower = group_records(rows, margin, lowest)
+                best[rows[lower]], lowest[rows[lower]] = point[lower], margin[lower]
             return best
 
         return self._lead("Random search wins", self._wins(lowest_corner), "noise", _LEAD / 2)

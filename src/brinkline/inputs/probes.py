@@ -9,6 +9,7 @@ from brinkline.core.model import Model
 from brinkline.core.threat import Threat
 
 _SAMPLE_ROWS = 4
+_HALVINGS, _REPEATS = 10, 10
 
 
 def sample_of(x: Tensor) -> Tensor:
@@ -23,9 +24,24 @@ def far_points(sample: Tensor, threat: Threat) -> Tensor:
     return torch.clamp(torch.cat([signs, -signs]) * reach, threat.lower, threat.upper)
 
 
-def is_random(model: Model, sample: Tensor) -> bool:
+def is_random(model: Model, sample: Tensor, far: Tensor) -> bool:
     first = model.scores(sample)
-    return any(_differ(first, model.scores(sample)) for _ in range(2))
+    if any(_differ(first, model.scores(sample)) for _ in range(2)):
+        return True
+    # Labels and saturated scores hide noise, except on the boundary between two answers.
+    if not (first.sort(1).values.diff() == 0).any() and not (first.amax(1) == 1).any():
+        return False
+    points = torch.cat([sample, far])
+    answers = model.scores(points).argmax(1)
+    others = points[answers != answers[0]]
+    if len(others) == 0:
+        return False
+    ends = torch.stack([points[0], others[0]])
+    for _ in range(_HALVINGS):
+        middle = ends.mean(0, keepdim=True)
+        ends[int(model.scores(middle).argmax() != answers[0])] = middle[0]
+    seen = model.scores(ends).argmax(1)
+    return any(not torch.equal(seen, model.scores(ends).argmax(1)) for _ in range(_REPEATS))
 
 
 def check_rows_are_independent(model: Model, sample: Tensor, far: Tensor) -> None:

@@ -72,7 +72,7 @@ class _Softened(TorchFunctionMode):
         else:
             width = self._width(plain)
             above, below = (func(plain + side * width, *rest, **kwargs) for side in (2, -2))
-            slope = above.sub_(below).div_(4 * width)
+            slope = above.sub_(below).div_(4 * width).nan_to_num_(0)
         return _WithSlope.apply(z, slope, lambda z: func(z, *rest, **kwargs))
 
     def relu_slope(self, z: Tensor) -> Tensor:
@@ -129,7 +129,8 @@ class _Softened(TorchFunctionMode):
     def _width(self, z: Tensor) -> Tensor:
         total = z.abs().sum(list(range(1, z.ndim)), keepdim=True)
         total.mul_(per_row(self._softness_of(z), z)).mul_(z.shape[0] / z.numel())
-        return total.clamp_min_(1e-20)
+        # Masked scores hold infinities, which have no size to go by.
+        return total.nan_to_num_(1, 1).clamp_min_(1e-20)
 
 
 class _WithSlope(torch.autograd.Function):
