@@ -6,7 +6,8 @@ then gets Orthogonal PGD (Bryniarski et al. 2022), which works on one of the two
 undoing the other.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,14 +20,12 @@ from brinkline.core.problem import Problem
 from brinkline.core.rows import per_row
 from brinkline.search.batches import leading_classes
 from brinkline.search.loop import Keep, run
-from brinkline.search.rule import Batch, Jobs, Rule, Seen, State
+from brinkline.search.rule import Batch, Jobs, Seen, State
 
-STEPS, CANDIDATES = 50, 9
+_STEPS = 50
 
 
-def accepted(
-    judge: Judge, *, steps: int = STEPS, restarts: int = 1, candidates: int = CANDIDATES
-) -> None:
+def accepted(judge: Judge, *, steps: int = _STEPS, restarts: int = 1, candidates: int = 9) -> None:
     problem = judge.problem
     likeliest = likeliest_errors(problem, candidates)
     has_rivals = int((~problem.goal.wanted[0]).sum()) > 1  # besides the label
@@ -35,24 +34,22 @@ def accepted(
         # Class by class, so that a row that falls is spared the others.
         pairs, aims = rows.repeat(likeliest.shape[1]), likeliest[rows].T
         start = None if attempt else problem.x[pairs]
-        gaps = run(_descent(steps), judge, Jobs.on(problem, pairs, aims.flatten(), attempt, start))
+        jobs = Jobs.on(problem, pairs, aims.flatten(), attempt, start)
+        gaps = run(_descent(steps), judge, jobs).score.view_as(aims)
         if has_rivals:
-            nearest = aims.gather(0, gaps.score.view_as(aims).argmin(0, keepdim=True))[0]
-            run(
-                Orthogonal(steps, problem.surrogate),
-                judge,
-                Jobs.on(problem, rows, nearest, attempt),
-            )
+            nearest = aims.gather(0, gaps.argmin(0, keepdim=True))[0]
+            rule = Orthogonal(steps, model=problem.surrogate)
+            run(rule, judge, Jobs.on(problem, rows, nearest, attempt))
 
 
-def likeliest_errors(problem: Problem, count: int = CANDIDATES) -> Tensor:
+def likeliest_errors(problem: Problem, count: int) -> Tensor:
     return leading_classes(problem.goal, problem.surrogate.scores(problem.x), count)
 
 
 def boldest_points(problem: Problem, rows: Tensor, aim: Tensor, start: Tensor) -> Tensor:
     """Allowed points where `aim` leads by the most, or trails by the least. No break ends it."""
     jobs = Jobs.on(problem, rows, aim, start=start)
-    points = run(_descent(STEPS), Judge(problem), jobs, Keep.LOWEST_GAP).point
+    points = run(_descent(_STEPS), Judge(problem), jobs, Keep.LOWEST_GAP).point
     return problem.threat.admit(problem.x[rows], points)
 
 
@@ -60,27 +57,25 @@ def _descent(steps: int) -> Descent:
     return Descent(steps, lengths=(1, 1), softnesses=(0.2, 0.2), momentum=0.5)
 
 
-@dataclass
-class Orthogonal(Rule[State]):
-    steps: int
-    model: Model
+@dataclass(kw_only=True)
+class Orthogonal(Descent):
+    """With momentum, unlike the paper's: without it, steps zigzag between the two tasks."""
 
-    def start(self, batch: Batch, given: Tensor | None) -> State:
-        return State(batch.region.random_point(batch.key))
+    model: Model
+    lengths: tuple[float, float] = (0.5, 0.5)
+    momentum: float = 0.8
 
     def loss(self, state: State, batch: Batch, logits: Tensor) -> Tensor:
         return _tasks(batch, logits)[0]
 
-    def advance(self, state: State, batch: Batch, seen: Seen) -> Tensor:
-        _, _, detector = self.model.gradient(state.point, lambda z: _tasks(batch, z)[1])
+    def advance(self, state: Any, batch: Batch, seen: Seen) -> Tensor:
+        _, _, detector = self.model.gradient(state.point, lambda logits: _tasks(batch, logits)[1])
         fooled = per_row(seen.loss < 0, detector)
         lowered = torch.where(fooled, detector, seen.gradient)
         kept = EUCLIDEAN.steepest(torch.where(fooled, seen.gradient, detector))
         # The paper always projects. A step that helps both tasks is left whole here.
         direction = lowered - kept * per_row(dot(lowered, kept).clamp_max(0), kept)
-        length = per_row(0.5 * (1 - batch.step / self.steps).square(), direction)
-        state.point = batch.region.project(state.point - length * batch.region.steepest(direction))
-        return batch.step + 1 >= self.steps
+        return super().advance(state, batch, replace(seen, gradient=direction))
 
 
 def _tasks(batch: Batch, logits: Tensor) -> tuple[Tensor, Tensor]:

@@ -6,9 +6,11 @@ from typing import Annotated
 import typer
 
 from brinkline.cli.attack import attack
+from brinkline.cli.compare import compare
 from brinkline.cli.demo import demo
 from brinkline.cli.distance import distance
 from brinkline.cli.evaluate import evaluate
+from brinkline.cli.risk import risk
 from brinkline.cli.train import train
 from brinkline.core.errors import InputError
 from brinkline.evaluation.record import VERSION
@@ -21,6 +23,8 @@ app.command()(evaluate)
 app.command()(distance)
 app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(attack)
 app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(train)
+app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(risk)
+app.command()(compare)
 
 
 def _show_version(asked: bool) -> None:

@@ -1,6 +1,7 @@
 """What every command does around its call: progress, the summary and saving."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,6 +18,17 @@ R = TypeVar("R", bound=Stored)
 def run_and_report(call: Callable[..., R], out: Path | None, *arguments: Any, **options: Any) -> R:
     if out is not None:
         storage.prepare(out)  # before the work, so that none is lost to a bad folder
+    with showing_progress() as progress:
+        result = call(*arguments, progress=progress, **options)
+    print(summary(result))
+    if out is not None:
+        result.save(out)
+        print(f"{'Saved in':<16}{out}")
+    return result
+
+
+@contextmanager
+def showing_progress() -> Iterator[Callable[[int, int], None]]:
     console = Console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn(), TimeElapsedColumn())
     with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
@@ -27,9 +39,4 @@ def run_and_report(call: Callable[..., R], out: Path | None, *arguments: Any, **
             if done and not console.is_terminal:
                 console.print(f"{done:,} of {total:,} rows", highlight=False)
 
-        result = call(*arguments, progress=progress, **options)
-    print(summary(result))
-    if out is not None:
-        result.save(out)
-        print(f"{'Saved in':<16}{out}")
-    return result
+        yield progress

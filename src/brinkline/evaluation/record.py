@@ -1,10 +1,11 @@
 """What was run, on what, and at what cost."""
 
 import hashlib
+import operator
 import platform
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from importlib.metadata import version
 from typing import Any
 
@@ -28,6 +29,9 @@ class Cost:
     @property
     def passes(self) -> int:
         return self.forward_passes + self.backward_passes
+
+    def __add__(self, other: "Cost") -> "Cost":
+        return Cost(*map(operator.add, astuple(self), astuple(other)))
 
 
 def closing_record(setting: Setting, **choices: Any) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """What the entry points return."""
 
 import math
-from dataclasses import asdict, dataclass, field
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
 from os import PathLike
 from typing import Any, ClassVar
 
@@ -14,6 +15,7 @@ from brinkline.evaluation import storage
 from brinkline.evaluation.record import Cost
 
 _Z_95 = 1.959964
+_THRESHOLDS = (0, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
 
 
 @dataclass(repr=False, eq=False)
@@ -156,11 +158,55 @@ class Distances(Found):
         return {**super().figures(), "clean_accuracy": _share(self.correct), "median": median}
 
 
-_KINDS: dict[str, type[Result | Found]] = {cls.kind: cls for cls in (Result, Found, Distances)}
+@dataclass(repr=False, eq=False)
+class Risk(Stored):
+    """A rejecting model's verdicts. `distance` is finite where an error was accepted."""
+
+    clean_right: Tensor  # the class is the label, whether it is accepted or not
+    clean_accepted: Tensor
+    clean_confidence: Tensor
+    tried: Tensor  # the rows that have an example; the next three are the verdicts on those
+    right: Tensor
+    accepted: Tensor
+    confidence: Tensor
+    kind = "risk"
+
+    @property
+    def clean_risk(self) -> float:
+        """E_D: the share of clean rows that are right but rejected, or wrong but accepted."""
+        return _share(self.clean_right != self.clean_accepted)
+
+    @property
+    def adversarial_risk(self) -> float:
+        """E_A: the share of examples that are wrong and accepted."""
+        return _share((self.accepted & ~self.right)[self.tried])
+
+    @property
+    def rejection_rate(self) -> float:
+        return _share(~self.accepted[self.tried])
+
+    def at(self, threshold: float) -> "Risk":
+        """As if the model accepted just what has at least this confidence."""
+        clean, attacked = self.clean_confidence >= threshold, self.confidence >= threshold
+        return replace(self, clean_accepted=clean, accepted=attacked)
+
+    def curve(self, thresholds: Sequence[float] = _THRESHOLDS) -> tuple[list[float], ...]:
+        """The thresholds, E_D at each, and E_A at each."""
+        moved = [self.at(threshold) for threshold in thresholds]
+        return list(thresholds), [m.clean_risk for m in moved], [m.adversarial_risk for m in moved]
+
+    def figures(self) -> dict[str, Any]:
+        names = ("clean_risk", "adversarial_risk", "rejection_rate")
+        return {name: getattr(self, name) for name in names}
+
+
+_KINDS: dict[str, type[Result | Found | Risk]] = {
+    cls.kind: cls for cls in (Result, Found, Distances, Risk)
+}
 _DETAILS = ("threat", "mean", "std", "seed", "settings", "device", "versions", "fingerprints")
 
 
-def load(folder: str | PathLike[str]) -> Result | Found:
+def load(folder: str | PathLike[str]) -> Result | Found | Risk:
     """Read back what `save` wrote."""
     summary, arrays = storage.read(folder)
     try:
@@ -172,6 +218,13 @@ def load(folder: str | PathLike[str]) -> Result | Found:
         )
     except (KeyError, TypeError) as error:
         raise InputError(f"the result in {folder} is damaged: {error!r}") from error
+
+
+def as_stored(entry: Any) -> Stored | None:
+    """The result that `entry` is, or that it names the folder of."""
+    if isinstance(entry, str | PathLike) and storage.holds_result(entry):
+        return load(entry)
+    return entry if isinstance(entry, Stored) else None
 
 
 def _share(per_row: Tensor) -> float:

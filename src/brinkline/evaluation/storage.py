@@ -53,6 +53,10 @@ def write(folder: str | PathLike[str], summary: dict[str, Any], arrays: dict[str
         raise InputError(f"cannot write to the folder {path}: {error.strerror}") from error
 
 
+def holds_result(folder: str | PathLike[str]) -> bool:
+    return os.path.exists(Path(folder, _SUMMARY).expanduser())
+
+
 def read(folder: str | PathLike[str]) -> tuple[dict[str, Any], dict[str, Tensor]]:
     path = Path(folder).expanduser()
     summary = _read_summary(path)

@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from brinkline.core.errors import InputError
-from brinkline.inputs.loading import load_model
 from brinkline.inputs.outputs import Form, Reader, unwrap
 
 _FAR = 1e4  # log-odds that stand in for those of a probability of 0 or 1
@@ -44,7 +43,9 @@ class RejectBelow(nn.Module):
 
     def __init__(self, model: Any, threshold: float, *, probabilities: bool = False) -> None:
         super().__init__()
-        self.model, self.threshold = load_model(model), read_threshold(threshold)
+        if not callable(model):
+            raise InputError(f"the model must be a module or a function, not {model!r}")
+        self.model, self.threshold = model, read_threshold(threshold)
         self.gives_probabilities = probabilities
         if declared_reject(self.model) is not None:
             raise InputError("the model has a reject output already")

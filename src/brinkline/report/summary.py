@@ -1,12 +1,13 @@
 """A result in a few lines."""
 
-from brinkline.evaluation.results import Distances, Found, Result, Stored
+from brinkline.evaluation.results import Distances, Found, Result, Risk, Stored
+from brinkline.report.risk import risk_lines
 
 _NORM_NAMES = {"linf": "Linf", "l2": "L2", "l1": "L1", "l0": "L0"}
 
 
 def summary(result: Stored) -> str:
-    lines = [("Threat", _threat(result))]
+    lines = [("Threat", threat_in_words(result))]
     if isinstance(result, Result):
         low, high = result.robust_interval
         lines += [
@@ -23,6 +24,8 @@ def summary(result: Stored) -> str:
             lines.append(("Change", f"mean {changes.mean():.4g}, largest {changes.max():.4g}"))
     if isinstance(result, Distances):
         lines += [("Median change", f"{result.median:.4g}"), ("Accuracy", _curve(result))]
+    if isinstance(result, Risk):
+        lines += risk_lines(result)
     cost = result.cost
     passes = f"{cost.passes:,} model passes ({cost.passes / len(result):,.0f} a row)"
     lines.append(("Cost", f"{cost.seconds:.1f} s, {passes}"))
@@ -42,7 +45,7 @@ def _curve(result: Distances) -> str:
     return ", ".join(f"{accuracies[place]:.1%} at {radii[place]:.3g}" for place in places)
 
 
-def _threat(result: Stored) -> str:
+def threat_in_words(result: Stored) -> str:
     threat = result.details["threat"]
     text, eps = _NORM_NAMES.get(threat["norm"], threat["norm"]), threat["eps"]
     if isinstance(eps, list):

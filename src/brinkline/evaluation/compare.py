@@ -1,0 +1,137 @@
+"""`compare`: several models or stored evaluations, on the same rows and under the same threat."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from os import PathLike
+from typing import Any, Literal
+
+from brinkline.core.errors import InputError
+from brinkline.evaluation.effort import read_effort
+from brinkline.evaluation.evaluate import evaluate
+from brinkline.evaluation.paired import Difference, paired_difference
+from brinkline.evaluation.record import closing_record
+from brinkline.evaluation.results import Result, Stored, as_stored
+from brinkline.evaluation.setting import open_setting
+
+
+@dataclass(frozen=True)
+class Comparison:
+    results: dict[str, Result]  # by name, in the order given; the first is the baseline
+
+    @property
+    def baseline(self) -> str:
+        return next(iter(self.results))
+
+    @property
+    def trustworthy(self) -> bool:
+        return all(result.trustworthy for result in self.results.values())
+
+    def difference(
+        self, name: str, other: str | None = None, of: Literal["robust", "clean"] = "robust"
+    ) -> Difference:
+        """The accuracy of `name` less that of `other`, which by default is the baseline."""
+        if of not in ("robust", "clean"):
+            raise InputError(f"of must be robust or clean, not {of!r}")
+        pair = (name, self.baseline if other is None else other)
+        for one in pair:
+            if one not in self.results:
+                raise InputError(f"there is no {one!r}; choose from {', '.join(self.results)}")
+        return paired_difference(*(getattr(self.results[one], f"{of}_chance") for one in pair))
+
+
+def compare(models: Any, data: Any = None, **options: Any) -> Comparison:
+    """Set `models` side by side, with paired differences from the first.
+
+    `models` is a list, or a dict by name. Each entry is a model, a `Result`, or a folder that holds
+    one. Models are evaluated on `data` with `options`, which are those of `evaluate`.
+    """
+    entries = _named(models)
+    options = {key: value for key, value in options.items() if value is not None}
+    stored = {name: as_stored(entry) for name, entry in entries.items()}
+    results = {name: _evaluation(name, one) for name, one in stored.items() if one is not None}
+    waiting = {name: entry for name, entry in entries.items() if name not in results}
+    _check_request(list(waiting), data, options)
+    if any(result.details["threat"]["targeted"] for result in results.values()):
+        raise InputError(
+            "a stored targeted evaluation does not record its targets, so it cannot be shown to "
+            "share a threat model with another; compare the models themselves"
+        )
+    # Every refusal comes before the first attack, so that no work is lost.
+    records = {name: vars(result) for name, result in results.items()}
+    records |= {name: _preview(name, model, data, options) for name, model in waiting.items()}
+    first, *others = records
+    for name in others:
+        # Models of one call share the threat and the values, in whatever layout each reads them.
+        pair, is_stored = (records[first], records[name]), first in results
+        cause = (_other_threat(*pair) if is_stored else None) or other_rows(*pair, is_stored)
+        if cause is not None:
+            raise InputError(f"{first} and {name} cannot be compared: {cause}")
+    results |= {name: evaluate(model, data, **options) for name, model in waiting.items()}
+    return Comparison({name: results[name] for name in entries})
+
+
+def _named(models: Any) -> dict[str, Any]:
+    if not isinstance(models, Mapping | list | tuple) or len(models) < 2:
+        raise InputError("compare needs two or more models or results, in a list or a dict")
+    if isinstance(models, Mapping):
+        return {str(name): entry for name, entry in models.items()}
+    names = [str(one) if isinstance(one, str | PathLike) else type(one).__name__ for one in models]
+    return {
+        name if names.count(name) == 1 else f"{name} #{place}": entry
+        for place, (name, entry) in enumerate(zip(names, models, strict=True), 1)
+    }
+
+
+def _evaluation(name: str, stored: Stored) -> Result:
+    if not isinstance(stored, Result):
+        raise InputError(f"{name} is a result of {stored.kind}; compare takes those of evaluate")
+    return stored
+
+
+def _check_request(waiting: list[str], data: Any, options: dict[str, Any]) -> None:
+    if waiting and (data is None or "eps" not in options):
+        raise InputError(
+            f"{waiting[0]} is not a stored result (a folder with result.json). To evaluate it as "
+            "a model, give data (--data) and eps= (--eps)"
+        )
+    unused = "data" if data is not None else min(options.keys() - {"progress"}, default=None)
+    if not waiting and unused is not None:
+        raise InputError(f"every entry is a stored result, so {unused} would have no effect")
+
+
+def _preview(name: str, model: Any, data: Any, options: dict[str, Any]) -> dict[str, Any]:
+    """The record that the model's evaluation will have."""
+    common = {key: value for key, value in options.items() if key != "prove"}
+    read_effort(common.pop("effort", "standard"))
+    norm, eps = common.pop("norm", "linf"), common.pop("eps")
+    try:
+        with open_setting(model, data, norm, eps, **common) as setting:
+            return closing_record(setting)
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from error
+
+
+def _other_threat(first: dict[str, Any], second: dict[str, Any]) -> str | None:
+    """The reject output and the normalisation belong to the model, so they may differ."""
+    one, other = first["details"]["threat"], second["details"]["threat"]
+    for key in ("norm", "eps", "bounds", "targeted"):
+        if one[key] != other[key]:
+            shown = f", {one[key]} against {other[key]}"
+            return f"their threat models differ in {key}{shown if len(shown) < 80 else ''}"
+    return None
+
+
+def other_rows(first: dict[str, Any], second: dict[str, Any], by_values: bool) -> str | None:
+    """How the rows of two records differ, if they do."""
+    labels, other_labels = first["labels"], second["labels"]
+    if len(labels) != len(other_labels):
+        return f"they are on other rows, {len(labels):,} against {len(other_labels):,}"
+    if not labels.equal(other_labels):
+        return "they are on other rows, or in another order: the labels differ"
+    one, other = (record["details"]["fingerprints"]["data"] for record in (first, second))
+    if by_values and one != other:
+        return (
+            "the labels agree but the values do not. They are on other rows, or on rows read in "
+            "another layout or precision"
+        )
+    return None

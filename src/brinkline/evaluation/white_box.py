@@ -1,0 +1,51 @@
+"""The white-box protocol: each row's most harmful point, for a curve over all thresholds."""
+
+import torch
+from torch import Tensor
+
+from brinkline.attacks.accepted import boldest_points, likeliest_errors
+from brinkline.core.judge import Judge
+from brinkline.core.problem import Problem
+from brinkline.core.rows import indices
+from brinkline.evaluation.adaptive import Adaptive
+from brinkline.evaluation.setting import Setting
+from brinkline.evaluation.verdicts import verdicts
+
+_SURE = 0.99  # an accepted error this confident is not pushed further
+
+
+def worst_points(setting: Setting, effort: str) -> Tensor:
+    """The default evaluation, and then the most confident errors that a descent can find.
+
+    An attack that ends at its first break leaves errors just over the threshold, so that any
+    higher one would seem to stop them all.
+    """
+    evaluation = Adaptive(setting, effort)
+
+    def work(judge: Judge) -> None:
+        evaluation.attack(judge)
+        problem = judge.problem  # by now with the surrogate that the evaluation vouches for
+        if problem.surrogate.differentiable and not setting.is_random:
+            _embolden(setting, problem, judge.adversarial, evaluation.effort.width)
+
+    points, _ = setting.solve(work)
+    setting.findings += evaluation.findings()
+    return points
+
+
+def _embolden(setting: Setting, problem: Problem, points: Tensor, classes: int) -> None:
+    """Overwrites `points` wherever a descent finds a more harmful one."""
+    label, first = problem.goal.label, verdicts(setting, points, problem.goal.label)
+    harm, errors = first.harm, first.accepted & ~first.right
+
+    def push(among: Tensor, aim: Tensor, start: Tensor) -> None:
+        rows = indices(among & (harm < 2 + _SURE))
+        if len(rows):
+            found = boldest_points(problem, rows, aim[rows], start[rows])
+            new = verdicts(setting, found, label[rows]).harm
+            worse = (new > harm[rows]) & problem.threat.allows(problem.x[rows], found)
+            points[rows[worse]], harm[rows[worse]] = found[worse], new[worse]
+
+    push(errors, first.answer, points)
+    for aim in likeliest_errors(problem, classes).T:
+        push(~torch.logical_and(errors, aim == first.answer), aim, problem.x)
