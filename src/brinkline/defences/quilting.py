@@ -11,8 +11,8 @@ from brinkline.defences.checks import check_batch, read_images
 from brinkline.defences.fitted import Fitted
 from brinkline.inputs.arguments import read_count
 
-_CHUNK_DISTANCES = 1 << 21
-_LEAST_CHUNK = 128  # tiles; with fewer, reading the patches costs more than the products
+_CHUNK_DISTANCES = 1 << 19  # on a CPU, so that they stay in its cache
+_LEAST_CHUNK = 64  # tiles; with fewer, reading the patches costs more than the products
 
 
 class Quilting(Fitted):
@@ -73,10 +73,9 @@ def nearest(tiles: Tensor, patches: Tensor, count: int) -> Tensor:
     # One product gives each squared distance, less the tile's own square.
     squares = F.pad(patches.square().sum(1), (0, spare), value=torch.finfo(patches.dtype).max)
     table = torch.cat([F.pad(-2 * patches, (0, 0, 0, spare)), squares[:, None]], 1).T.contiguous()
+    budget = _CHUNK_DISTANCES * (1 if tiles.is_cpu else 256)
     found = []
-    for chunk in F.pad(tiles, (0, 1), value=1).split(
-        max(_LEAST_CHUNK, _CHUNK_DISTANCES // len(patches))
-    ):
+    for chunk in F.pad(tiles, (0, 1), value=1).split(max(_LEAST_CHUNK, budget // len(patches))):
         distances = (chunk @ table).view(len(chunk), members, groups)
         leading = distances.amin(1).topk(count, largest=False, sorted=False).indices
         within = distances.gather(2, leading[:, None].expand(-1, members, -1))

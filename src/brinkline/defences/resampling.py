@@ -80,7 +80,7 @@ def _source(place: Tensor, before: int, after: Tensor | int) -> Tensor:
 
 def _weights(source: Tensor, side: int) -> Tensor:
     """Linear interpolation as one (output, input) matrix a row."""
-    return (1 - (source[..., None] - torch.arange(side, device=source.device)).abs_()).relu_()
+    return torch.relu(1 - (source[..., None] - torch.arange(side, device=source.device)).abs_())
 
 
 def _resample(x: Tensor, down: Tensor, across: Tensor) -> Tensor:
