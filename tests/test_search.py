@@ -41,6 +41,24 @@ def test_admitted_points_are_inside_in_exact_arithmetic(seed, norm, eps):
     assert not threat.allows(x, x + 1.01 * eps + 1e-6).any()
 
 
+@given(seed=st.integers(0, 999), eps=st.floats(1e-4, 2) | st.sampled_from([0, 0.25, 1]))
+def test_linf_admits_the_very_edge_of_the_ball_at_every_scale(seed, eps):
+    generator = torch.Generator().manual_seed(seed)
+    x = torch.randn(4, 200, generator=generator) * torch.tensor([[0], [1e-3], [1], [1e3]])
+    far = x + 1e4 * torch.randn(4, 200, generator=generator).sign()
+    threat = Threat(
+        NORMS["linf"], torch.tensor(eps, dtype=torch.float64), *torch.tensor([-1e9, 1e9])
+    )
+
+    admitted = threat.admit(x, far)
+
+    assert ((admitted.double() - x.double()).abs() <= eps).all()
+    beyond = admitted.nextafter(far).double()
+    assert ((beyond - x.double()).abs() > eps * (1 - 2e-7)).all()
+    assert torch.equal(threat.admit(x, admitted), admitted)
+    assert eps not in (0.25, 1) or (admitted[0].abs() == eps).all()
+
+
 def test_the_judge_believes_only_the_model_inside_the_ball():
     model = nn.Linear(1, 2)
     with torch.no_grad():

@@ -60,17 +60,14 @@ class Threat:
             return point
         if self.norm.counts:
             return self.around(origin).project(point)
-        exact_origin = origin.double()
         if self.norm is LINF:
-            change = clip(point.double() - exact_origin, -self.eps, self.eps)
-        else:
-            # The spare millionth lets a check that sums in float32 agree.
-            change = self.around(exact_origin).project(point.double(), 1 - 1e-6) - exact_origin
+            return _within_linf(origin, point, self.eps)
+        exact_origin = origin.double()
+        # The spare millionth lets a check that sums in float32 agree.
+        change = self.around(exact_origin).project(point.double(), 1 - 1e-6) - exact_origin
         rounded = (exact_origin + change).to(origin.dtype)
         excess = (rounded.double() - exact_origin).abs_().sub_(change.abs_())
-        # With weights of 0 and 1, lerp selects exactly, and is much faster than where.
-        inwards = torch.lerp(rounded, origin, excess.sign_().clamp_min_(0).to(origin.dtype))
-        return clip(torch.nextafter(rounded, inwards), self.lower, self.upper)
+        return clip(_pulled_in(rounded, origin, excess), self.lower, self.upper)
 
     def allows(self, origin: Tensor, point: Tensor) -> Tensor:
         """Per row: finite, in the box and in the ball."""
@@ -84,6 +81,26 @@ class Threat:
         if not self.eps.all():
             allowed &= LINF.size(change * (self.eps == 0)) == 0
         return allowed & (self.norm.size(self.relative(change)) <= 1 + 1e-12)
+
+
+def _within_linf(origin: Tensor, point: Tensor, eps: Tensor) -> Tensor:
+    """The point clipped to the ball, exactly, with no wider type than the data's."""
+    radius = eps.to(origin.dtype)
+    radius = _pulled_in(radius, torch.zeros_like(radius), radius.double() - eps)
+    point = clip(point, origin - radius, origin + radius)
+    # A rounded sum less its larger term is exact (Dekker 1971), so one of these shows any excess.
+    change = point - origin
+    way = change.sign()
+    less_radius = torch.addcmul(point, way, radius, value=-1).sub_(origin).mul_(way)
+    less_origin = change.abs_().sub_(radius)
+    return _pulled_in(point, origin, torch.maximum(less_origin, less_radius, out=way))
+
+
+def _pulled_in(point: Tensor, origin: Tensor, excess: Tensor) -> Tensor:
+    """One unit in the last place nearer to `origin` wherever `excess`, used up here, is above 0."""
+    # With weights of 0 and 1, lerp selects exactly, and is much faster than where.
+    goal = torch.lerp(point, origin, excess.sign_().clamp_min_(0).to(point.dtype))
+    return torch.nextafter(point, goal, out=goal)
 
 
 @dataclass

@@ -42,7 +42,7 @@ def speed_up_backward(layer: nn.Conv2d) -> None:
 
     def forward(input: Tensor) -> Tensor:
         gains = input.requires_grad and input.ndim == 4 and not weight.requires_grad
-        return _WithBackward.apply(input, stock, backward) if gains else stock(input)  # type: ignore[no-any-return]
+        return _WithBackward.apply(input, stock, backward) if gains else stock(input)
 
     layer.forward = forward  # type: ignore[method-assign]
 
