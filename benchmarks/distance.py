@@ -60,13 +60,14 @@ def main() -> None:
         )
         return found
 
-    def our_examples(norm):
-        return bl.distance(model, (x, y), norm=norm).adversarial
+    def our_examples(norm, effort):
+        return bl.distance(model, (x, y), norm=norm, effort=effort).adversarial
 
     print("| Norm | Attack | Fooled | Median | Rows where ours is no larger | Passes | Seconds |")
     print("|---" * 7 + "|")
     for norm in arguments.norms:
-        ours = report(norm, "brinkline", partial(our_examples, norm))
+        report(norm, "brinkline, quick", partial(our_examples, norm, "quick"))
+        ours = report(norm, "brinkline", partial(our_examples, norm, "standard"))
         for name, attack in peers[norm].items():
             if arguments.peers is None or name in arguments.peers:
                 report(norm, name, partial(attack, model, x.clone(), y), ours)

@@ -82,15 +82,15 @@ def contests(model, example, eps: float) -> dict[str, Contest]:
         "fgsm": Contest("fgsm", "linf", {"eps": eps}, {
             "torchattacks": torchattacks.FGSM(model, eps),
             "foolbox": with_foolbox(foolbox.attacks.FGSM()),
-            "its passes alone": partial(checked_fgsm_passes, model),
+            "passes": partial(checked_fgsm_passes, model),
         }),
         "bim": Contest("bim", "linf", {"eps": eps}, descents(10, False)),
         "pgd": Contest("pgd", "linf", {"eps": eps}, descents(40, True)),
         "square": Contest("square", "linf", {"eps": eps, "queries": 1000}, {
             "torchattacks": torchattacks.Square(model, "Linf", eps, 1000, resc_schedule=False),
         }, 0.5),
-        "square-give-up": Contest("square", "linf", {"eps": eps, "queries": 1000, "give_up": True},
-                                  {}, 0.5),
+        "square-full": Contest("square", "linf", {"eps": eps, "queries": 1000, "give_up": False},
+                               {}, 0.5),
         "deepfool": Contest("deepfool", "l2", {}, {
             "foolbox": with_foolbox(foolbox.attacks.L2DeepFoolAttack(), None),
             "adv-lib": partial(library.df, model),
@@ -171,6 +171,7 @@ def main() -> None:
     parser.add_argument("data")
     parser.add_argument("--eps", type=Fraction, required=True, help="the Linf radius")
     parser.add_argument("--methods", nargs="+")
+    parser.add_argument("--peers", nargs="*", help="run only these; by default, all")
     parser.add_argument("--rows", type=int, default=200)
     parser.add_argument("--skip", type=int, default=0, help="images to pass over first")
     arguments = parser.parse_args()
@@ -179,7 +180,10 @@ def main() -> None:
     everything = contests(model, x, float(arguments.eps))
     print("| Attack | Library | Fooled | Median | Passes per row | Seconds |\n" + "|---" * 6 + "|")
     for name in arguments.methods or everything:
-        run(name, everything[name], model, x, y)
+        contest = everything[name]
+        if arguments.peers is not None:
+            contest.peers = {key: p for key, p in contest.peers.items() if key in arguments.peers}
+        run(name, contest, model, x, y)
 
 
 if __name__ == "__main__":

@@ -52,18 +52,21 @@ def correct_rows(
     with np.load(data_path) as arrays:
         x, y = torch.from_numpy(arrays["x"][window]), torch.from_numpy(arrays["y"][window])
     x = x / 255 if x.dtype == torch.uint8 else x
-    with torch.no_grad():
-        right = model(x).argmax(1) == y
+    right = _answers(model, x) == y
     return model, x[right][:rows], y[right][:rows]
 
 
 @torch.no_grad()
+def _answers(model: nn.Module, x: Tensor) -> Tensor:
+    return torch.cat([model(part).argmax(1) for part in x.split(128)])
+
+
 def distances(
     model: nn.Module, x: Tensor, y: Tensor, examples, norm: str, targets: Tensor | None = None
 ) -> Tensor:
     """Per row, the size of the change, or inf if the example does not fool the model."""
     examples = torch.as_tensor(examples).detach().clamp(0, 1)
-    answers = model(examples).argmax(1)
+    answers = _answers(model, examples)
     fooled = answers != y if targets is None else answers == targets
     return NORMS[norm].size(examples - x).masked_fill(~fooled, torch.inf)
 

@@ -31,15 +31,16 @@ def test_fgsm_is_the_papers_formula(targeted):
     assert found.distance[~found.success].isinf().all()
 
 
-def test_bim_breaks_the_rows_that_a_plain_loop_breaks():
+@pytest.mark.parametrize("steps", [6, 8])  # the second is screened
+def test_bim_breaks_the_rows_that_a_plain_loop_breaks(steps):
     model = small_cnn()
     x, y = rows_for(model, shape=(3, 8, 8))
     point, fooled = x, torch.zeros_like(y, dtype=torch.bool)
-    for _ in range(6):
-        point = step(model, point, y, 0.01).clamp(x - 0.03, x + 0.03)
+    for _ in range(steps):
+        point = step(model, point, y, 0.004).clamp(x - 0.03, x + 0.03)
         fooled |= model(point).argmax(1) != y
 
-    found = bl.attack(model, (x, y), "bim", eps=0.03, steps=6, step_size=0.01)
+    found = bl.attack(model, (x, y), "bim", eps=0.03, steps=steps, step_size=0.004)
 
     assert 0 < found.success_rate < 1
     assert torch.equal(found.success, fooled)

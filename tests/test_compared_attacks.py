@@ -10,6 +10,7 @@ from torch import nn
 
 import brinkline as bl
 from brinkline.attacks.jsma import best_pair
+from brinkline.search.bracket import SecantBracket
 
 MODEL, TWO_CLASSES = linear_model(), linear_model(classes=2)
 X, Y = rows_for(MODEL, 12)
@@ -61,6 +62,30 @@ def test_targeted_fgsm_min_matches_a_scan_of_fgsm():
     reached = MODEL(points.flatten(0, 1)).argmax(1).view(12, -1) == TARGETS[:, None]
     smallest = radii.masked_fill(~reached, torch.inf).amin(1)
     assert found.distance == pytest.approx(smallest, rel=0.01, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("gap_at", "most_trials"),
+    [
+        (lambda share: 1 - share, 4),
+        (lambda share: 1 - share**2, 7),
+        (lambda share: (share < 1).float() - 0.5, 12),
+        (lambda share: 1 - share**30, 16),
+    ],
+)
+def test_the_secant_closes_its_bracket_whatever_the_gaps_shape(gap_at, most_trials):
+    threshold, trials = torch.linspace(0.3, 3, 50), []
+    ones = torch.ones(50)
+    bracket = SecantBracket(ones, 9 * ones, gap_at(0 * ones), growth=3, tolerance=0.01)
+
+    def passes(entries, values):
+        trials.append(len(entries))
+        bracket.gap[entries] = gap_at(values / threshold[entries])
+        return values >= threshold[entries]
+
+    bracket.search(passes)
+    assert ((threshold <= bracket.passed) & (0.99 * bracket.passed <= threshold)).all()
+    assert len(trials) <= most_trials
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -166,11 +191,19 @@ def test_screening_keeps_rows_whose_gradient_turns():
     assert bl.attack(turning, (torch.tensor([[0, 0.5]]), [0]), "bim", eps=0.1).success.all()
 
 
-def test_square_gives_up_on_hopeless_rows_when_asked():
-    data = rows_for(MODEL, 40, shape=(1, 4, 6))
+def test_square_gives_up_on_hopeless_rows_unless_told_not_to():
+    model = linear_model(features=256)
+    data = rows_for(model, 40, shape=(1, 16, 16))
     hasty, patient = (
-        bl.attack(MODEL, data, "square", eps=0.02, queries=300, give_up=give_up)
-        for give_up in (True, False)
+        bl.attack(model, data, "square", eps=0.004, queries=300, **options)
+        for options in ({}, {"give_up": False})
     )
-    assert torch.equal(hasty.success, patient.success)
-    assert hasty.cost.passes < 0.6 * patient.cost.passes
+    assert torch.equal(hasty.adversarial, patient.adversarial)
+    assert hasty.success.any()
+    assert hasty.cost.passes < 0.8 * patient.cost.passes
+
+
+def test_square_never_gives_up_on_a_plateau():
+    flat = Wrapped(TWO_CLASSES, after=lambda logits: 0 * logits + torch.tensor([5, 0]))
+    found = bl.attack(flat, (X[:1], [0]), "square", eps=0.1, queries=200)
+    assert found.cost.forward_passes > 200

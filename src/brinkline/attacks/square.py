@@ -13,17 +13,17 @@ from brinkline.core.norms import EUCLIDEAN, LINF, Norm
 from brinkline.core.rows import indices
 from brinkline.search.loop import run
 from brinkline.search.rule import Batch, Jobs, Rule, Seen, State
+from brinkline.search.trend import Trend
 
 # The share of the image that a window covers halves after each of these queries.
 _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
-_FAIR_TRIAL = 64  # queries, before any row is given up
 
 
 @dataclass
 class _Search(State):
     kept: Tensor
     kept_loss: Tensor
-    first_loss: Tensor
+    trend: Trend
 
 
 @dataclass
@@ -60,7 +60,8 @@ class Square(Rule[_Search]):
     first_share: float = 0.8
     # How many of the paper's queries each one stands for, in the schedule of window sizes.
     pace: float = 1.0
-    give_up: bool = False
+    # Per row of the problem. If given, jobs end once their progress is far too slow.
+    clean_gaps: Tensor | None = None
     uses_gradient = False
 
     @abstractmethod
@@ -73,7 +74,8 @@ class Square(Rule[_Search]):
     def start(self, batch: Batch, given: Tensor | None) -> _Search:
         point = self._first_point(batch) if given is None else given
         unknown = point.new_full((len(point),), torch.inf)
-        return _Search(point, point.clone(), unknown, unknown.clone())
+        gap = unknown if self.clean_gaps is None else self.clean_gaps[batch.row]
+        return _Search(point, point.clone(), unknown, Trend.starting_at(gap))
 
     def loss(self, state: _Search, batch: Batch, logits: Tensor) -> Tensor:
         if batch.goal.targeted:
@@ -81,21 +83,18 @@ class Square(Rule[_Search]):
         return super().loss(state, batch, logits)
 
     def advance(self, state: _Search, batch: Batch, seen: Seen) -> Tensor:
-        better = indices(seen.loss < state.kept_loss)
+        improved = seen.loss < state.kept_loss
+        better = indices(improved)
         state.kept.index_copy_(0, better, state.point.index_select(0, better))
         state.kept_loss[better] = seen.loss[better].to(state.kept_loss)
         images = _as_images(state.kept)
         draws = randomness.uniform(batch.step_key(), [5 + images.shape[1]])
         state.point = self._propose(images, batch, draws).view_as(state.kept)
         finished = batch.step + 1 >= self.queries
-        return finished | self._is_hopeless(state, batch) if self.give_up else finished
-
-    def _is_hopeless(self, state: _Search, batch: Batch) -> Tensor:
-        """Progress grows about as the root of the queries. Would twice that still fall short?"""
-        state.first_loss = torch.where(batch.step == 0, state.kept_loss, state.first_loss)
-        to_come = ((self.queries / (batch.step + 1)).sqrt() - 1).clamp_min(0.15)
-        hoped = 2 * to_come * (state.first_loss - state.kept_loss)
-        return (batch.step >= _FAIR_TRIAL) & (state.kept_loss > hoped)
+        if self.clean_gaps is None:
+            return finished
+        state.trend.note(seen.gap, improved)
+        return finished | state.trend.is_hopeless(batch.step + 1, self.queries)
 
     def _sides(self, batch: Batch, images: Tensor, smallest: int) -> tuple[Tensor, Tensor]:
         rows, columns = images.shape[2:]
@@ -206,5 +205,8 @@ SQUARE_RULES: dict[Norm, type[SquareLinf | SquareL2]] = {LINF: SquareLinf, EUCLI
 def square(
     judge: Judge, *, queries: int = 5000, first_share: float = 0.8, give_up: bool = False
 ) -> None:
-    rule = SQUARE_RULES[judge.problem.threat.norm](queries, first_share, give_up=give_up)
-    run(rule, judge, Jobs.on(judge.problem, judge.standing()))
+    problem, gaps = judge.problem, None
+    if give_up:
+        gaps = problem.goal.margin(problem.surrogate.scores(problem.x)).to(problem.x)
+    rule = SQUARE_RULES[problem.threat.norm](queries, first_share, clean_gaps=gaps)
+    run(rule, judge, Jobs.on(problem, judge.standing()))

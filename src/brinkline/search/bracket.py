@@ -59,7 +59,7 @@ class SecantBracket(Bracket):
         root = value - gap * (value - self._last_value) / (gap - self._last_gap)
         converging = gap.abs() < 0.7 * self._last_gap.abs()
         highest = torch.where(self.passed.isinf(), plain, self.passed)
-        trusted = converging & (self.failed < root) & (root < highest)
+        trusted = converging & (self.failed < root) & (root <= highest)
         self._last_value, self._last_gap = value, gap.clone()
         # Just past the root, and never so near an end that the trial could not close the bracket.
         near = 1 - 0.9 * self.tolerance
