@@ -27,22 +27,29 @@ _TINY = 1e-30
 @dataclass
 class _Walk(State):
     usual: Tensor  # in Linf, each value's running mean size of gradient
+    mean: Tensor  # of the gradients, with momentum
 
 
+@dataclass
 class Fmn(Annealed[_Walk]):
     """`pace` is the length of a step, in radii."""
+
+    momentum: float = 0.0  # a mean of the gradients runs along a ridge, where one would cross it
 
     def start(self, batch: Batch, given: Tensor | None) -> _Walk:
         point = batch.region.origin if given is None else given
         usual = point if batch.region.threat.norm is LINF else batch.step
-        return _Walk(point, torch.zeros_like(usual))
+        mean = point if self.momentum else batch.step
+        return _Walk(point, torch.zeros_like(usual), torch.zeros_like(mean))
 
     def advance(self, state: _Walk, batch: Batch, seen: Seen) -> Tensor:
-        region, pace = batch.region, self.current_pace(batch)
+        region, pace, gradient = batch.region, self.current_pace(batch), seen.gradient
+        if self.momentum:
+            gradient = _add_to_mean(state.mean, gradient, batch, memory=self.momentum)
         norm, origin = region.threat.norm, region.origin
         change = state.point - origin
         size = norm.size(change)
-        slope = norm.slope(region.unblocked(seen.gradient, state.point)).clamp_min_(_TINY)
+        slope = norm.slope(region.unblocked(gradient, state.point)).clamp_min_(_TINY)
         to_boundary = ((seen.gap + 2 * rounding_noise(seen.logits)) / slope).to(size).nan_to_num_()
         radius = _next_radius(region, size * (1 + _OVERSHOOT * pace), to_boundary)
 
@@ -53,16 +60,21 @@ class Fmn(Annealed[_Walk]):
         length += (radius - size).clamp_min_(0)
         if norm is LINF:
             # A plain sign would forget how large the gradient is on each side of a ridge.
-            weight = (1 / (batch.step + 1)).clamp_min_(0.1).to(size)
-            state.usual.lerp_(seen.gradient.abs(), per_row(weight, change))
-            direction = seen.gradient / (state.usual + _TINY)
+            usual = _add_to_mean(state.usual, gradient.abs(), batch, memory=0.9)
+            direction = gradient / (usual + _TINY)
         else:
             # Blocked values may be far steeper than those that set the slope.
-            direction = (seen.gradient / per_row(slope, change)).clamp_(-100, 100)
+            direction = (gradient / per_row(slope, change)).clamp_(-100, 100)
         change.addcmul_(direction, per_row(length, change), value=-1)
         change = norm.project(change, radius, region.lower - origin, region.upper - origin)
         state.point = region.clip(change.add_(origin))
         return self.is_last(batch)
+
+
+def _add_to_mean(mean: Tensor, newest: Tensor, batch: Batch, memory: float) -> Tensor:
+    """In place. The first few values all count alike."""
+    weight = (1 / (batch.step + 1)).clamp_min_(1 - memory).to(mean)
+    return mean.lerp_(newest, per_row(weight, mean))
 
 
 def _next_radius(region: Region, size: Tensor, to_boundary: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from brinkline.attacks.fmn import Fmn
 from brinkline.attacks.swap import Swap
 from brinkline.core import randomness
 from brinkline.core.judge import Judge
-from brinkline.core.norms import Norm, dot
+from brinkline.core.norms import LINF, Norm, dot
 from brinkline.core.problem import Problem
 from brinkline.core.rows import indices
 from brinkline.search.heats import Heat, entrants, run_heats
@@ -105,10 +105,16 @@ def _heats(norm: Norm, softness: float) -> list[Heat]:
             Heat(Fmn(16, (2, 0.1), soft), Keep.CLOSEST, places=2, within=1.05),
             Heat(Fmn(30, (0.6, 0.005)), Keep.CLOSEST),
         ]
-    return [
+    early = [
         Heat(Fmn(4, (2, 1), (softness, softness / 2)), Keep.LAST, places=4, within=1.5),
         Heat(Fmn(18, (2, 0.1), (softness / 3, softness / 50)), Keep.CLOSEST, places=2, within=1.05),
-        Heat(Fmn(40, (0.7, 0.005)), Keep.CLOSEST),
+    ]
+    if norm is not LINF:
+        return [*early, Heat(Fmn(40, (0.7, 0.005)), Keep.CLOSEST)]
+    return [
+        *early,
+        Heat(Fmn(20, (3, 0.1), momentum=0.5), Keep.CLOSEST, places=2, within=1.01),
+        Heat(Fmn(30, (0.7, 0.002), momentum=0.75), Keep.CLOSEST),
     ]
 
 
