@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from brinkline.attacks.descent import Scout
-from brinkline.core import randomness
 from brinkline.core.goal import ANY_CLASS
 from brinkline.core.judge import Judge
 from brinkline.core.rows import Rows, group_records, indices, lowest_in_group, rank_in_group
 from brinkline.search.loop import Outcome, run
 from brinkline.search.rule import Jobs
+from brinkline.search.shortlist import rough_slopes
 
 _SCOUT = Scout(steps=8, lengths=(0.8, 0.8), momentum=0.5, gives_up_from=1)
 # With more wrong classes than this, random probes tell which are worth a gradient.
@@ -80,7 +80,10 @@ def scout(judge: Judge, width: int) -> Field:
     if rivals == 1:
         return field
     many = rivals > _FEW_CLASSES
-    sensitivity = _sensitivity(judge, clean_logits) if many else torch.ones_like(gaps)
+    sensitivity = torch.ones_like(gaps)
+    if many:
+        part = problem.take(field.row)
+        sensitivity[field.row] = rough_slopes(part, clean_logits[field.row], _PROBES)
     effort = gaps / sensitivity
     reach = torch.full_like(judge.distance, 0 if many else torch.inf)
     limit = torch.full_like(reach, torch.inf)
@@ -98,16 +101,3 @@ def scout(judge: Judge, width: int) -> Field:
         limit = _PROBE_SLACK * reach
         field = field.joined(wave).standing(judge)
         field = field.take(indices(field.rank_in_row() < width))
-
-
-def _sensitivity(judge: Judge, clean_logits: Tensor) -> Tensor:
-    """Estimates the gradient norm of every class's margin at once, from forward passes alone."""
-    rows = judge.standing()
-    part = judge.problem.take(rows)
-    region = part.threat.around(part.x)
-    squares = torch.zeros_like(clean_logits)
-    for probe in range(_PROBES):
-        point = region.random_point(randomness.derive(part.key, probe))
-        moved = (part.surrogate.scores(point) - clean_logits[rows]).nan_to_num(0, 0, 0)
-        squares[rows] += (moved - moved.gather(1, part.goal.label[:, None])).square()
-    return squares.sqrt().clamp_min(1e-20).to(part.x)

@@ -46,9 +46,10 @@ def run_heats(judge: Judge, jobs: Jobs, heats: Sequence[Heat], stretch: float) -
         elif jobs.start is not None:
             point = torch.where(per_row(score.isfinite(), point), point, jobs.start)
         jobs = Jobs(jobs.row, jobs.aim, jobs.key, point)
-        jobs = jobs.take(_leaders(jobs.row, score, heat))
+        jobs = jobs.take(indices(leading(jobs.row, score, heat.places, heat.within)))
 
 
-def _leaders(row: Tensor, score: Tensor, heat: Heat) -> Tensor:
-    behind = score > heat.within * lowest_in_group(row, score).abs()
-    return indices((rank_in_group(row, score) < heat.places) & ~behind)
+def leading(row: Tensor, score: Tensor, places: int, within: float) -> Tensor:
+    """Marks each row's `places` lowest scores, if they are `within` a factor of its lowest."""
+    behind = score > within * lowest_in_group(row, score).abs()
+    return (rank_in_group(row, score) < places) & ~behind

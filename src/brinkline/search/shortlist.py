@@ -6,6 +6,7 @@ from torch import Tensor
 from brinkline.core import randomness
 from brinkline.core.norms import LINF, dot
 from brinkline.core.problem import Problem
+from brinkline.core.rows import per_row
 from brinkline.core.threat import Region
 from brinkline.search.batches import Linearised, leading_classes
 
@@ -35,7 +36,7 @@ def _nearest(problem: Problem, count: int) -> Tensor:
     merit, measured = here.logits, _MEASURED_PER_KEPT * count
     if wanted > measured:
         # A low logit can still be near if it is steep. A class goes on by its better rank.
-        rough = goal.gaps(merit) / _rough_slopes(problem, merit)
+        rough = goal.gaps(merit) / rough_slopes(problem, merit, _PROBES)
         merit = -torch.minimum(_ranks(-merit), _ranks(rough)).to(merit)
     aims = leading_classes(goal, merit, measured)
     gaps = goal.gaps(here.logits).gather(1, aims).to(problem.x)
@@ -44,16 +45,26 @@ def _nearest(problem: Problem, count: int) -> Tensor:
     return aims.gather(1, distances.argsort(stable=True)[:, :count])
 
 
-def _rough_slopes(problem: Problem, logits: Tensor) -> Tensor:
-    """A forward pass along a random direction samples the slope of every class at once."""
+def rough_slopes(problem: Problem, logits: Tensor, probes: int) -> Tensor:
+    """The slope of the margin to every class at once, up to one factor for each row.
+
+    It takes forward passes alone, each along a random direction. `logits` are the clean rows'.
+    """
     region, gaps = problem.threat.around(problem.x), problem.goal.gaps(logits)
-    size = _PROBE_SIZE * LINF.size(problem.x).clamp_min(1)
-    squares = torch.zeros_like(logits)
-    for probe in range(_PROBES):
-        signs = randomness.signs(randomness.derive(problem.key, probe), problem.x.shape[1:])
-        point = region.clip(problem.x + (signs.flatten(1) * size[:, None]).view_as(problem.x))
-        squares += (problem.goal.gaps(problem.surrogate(point)) - gaps).square()
-    return squares.sqrt()
+    squares = torch.zeros_like(gaps)
+    for probe in range(probes):
+        point = _nearby(region, randomness.derive(problem.key, probe))
+        moved = problem.goal.gaps(problem.surrogate.scores(point)) - gaps
+        squares += moved.nan_to_num(0, 0, 0).square()
+    return squares.sqrt().clamp_min(1e-20)
+
+
+def _nearby(region: Region, key: Tensor) -> Tensor:
+    """A random point that differs in every value: in the ball, if that has such points."""
+    if region.threat.eps is not None and not region.threat.norm.sparse:
+        return region.random_point(key)
+    size = per_row(_PROBE_SIZE * LINF.size(region.origin).clamp_min(1), region.origin)
+    return region.clip(region.origin + size * randomness.signs(key, region.origin.shape[1:]))
 
 
 def _ranks(values: Tensor) -> Tensor:

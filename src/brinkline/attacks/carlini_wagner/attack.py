@@ -18,6 +18,7 @@ from brinkline.core.judge import Judge
 from brinkline.core.norms import EUCLIDEAN, LINF
 from brinkline.core.rows import indices, per_row
 from brinkline.search.batches import leading_classes
+from brinkline.search.heats import entrants, leading
 from brinkline.search.loop import Keep, Outcome, run
 from brinkline.search.rule import Jobs
 
@@ -108,12 +109,10 @@ def _race(rule: Descent[Any], judge: Judge, rows: Tensor, candidates: int) -> Jo
         return Jobs.on(problem, rows)
     logits = problem.surrogate.scores(problem.x[rows])
     aims = leading_classes(problem.goal.take(rows), logits, candidates)
-    jobs = Jobs.on(problem, rows.repeat_interleave(aims.shape[1]), aims.flatten())
+    jobs = entrants(problem, rows, aims)
     outcome = _search(rule.scout(), judge, jobs)
-    distance = outcome.score.view_as(aims)
-    place = distance.argsort(dim=1, stable=True).argsort(1)
-    near = distance <= _FINALIST_SLACK * distance.amin(1, keepdim=True)
-    return replace(jobs, start=outcome.point).take(indices((near & (place < _FINALISTS)).flatten()))
+    finalists = leading(jobs.row, outcome.score, _FINALISTS, _FINALIST_SLACK)
+    return replace(jobs, start=outcome.point).take(indices(finalists))
 
 
 def _search(rule: Descent[Any], judge: Judge, jobs: Jobs) -> Outcome:
