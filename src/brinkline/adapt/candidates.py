@@ -20,6 +20,7 @@ from brinkline.inputs.classifier import Logits
 from brinkline.inputs.outputs import Form
 
 _DIAGNOSIS_ROWS = 5
+_MANY_FAULTS = 32
 
 
 @dataclass(frozen=True)
@@ -30,17 +31,22 @@ class Examination:
     diagnosis: Diagnosis
     suspect: bool  # watching alone, which overrules `no_grad`, may help
 
+    @property
+    def is_tangled(self) -> bool:
+        """As when a loop is watched, step by step. That is slow, and seldom the best remedy."""
+        return len(self.diagnosis.symptoms) > _MANY_FAULTS
+
     def remedies(self) -> list[Remedy]:
         """The simplest first. A healthy model has none."""
         found = self.diagnosis
         # The last tensor is the output itself, unless that is a label.
         inner = found.taps if self.bare.logits.reader.form is Form.LABELS else found.taps[:-1]
         taps = [None, *dict.fromkeys(inner[-1:] + inner[:1])]
+        bridge_sets = [found.bridges] if found.bridges else []
+        bridge_sets += [found.bridges | found.loose] if found.loose else []
         if isinstance(self.bare.eyes, Submodules):
-            bridge_sets = [found.bridges] if found.bridges else []
             return [replace(self.bare, bridges=b, tap=tap) for b in bridge_sets for tap in taps]
-        bridge_sets = [{}, found.bridges] if found.bridges else [{}]
-        every = [replace(self.bare, bridges=b, tap=tap) for b in bridge_sets for tap in taps]
+        every = [replace(self.bare, bridges=b, tap=tap) for b in ({}, *bridge_sets) for tap in taps]
         return every if self.suspect or found.symptoms else every[1:]
 
 
@@ -56,7 +62,7 @@ def examine(logits: Logits, pilot: Problem, reject: int | None) -> list[Examinat
             found = Examination(bare, diagnose(bare, x, moved), suspect)
         except (InputError, RuntimeError):
             # Watching changes what a forward pass may do, so some models fail under it.
-            found = Examination(bare, Diagnosis({}, {}, {}, []), suspect=True)
+            found = Examination(bare, Diagnosis({}, {}, {}, {}, []), suspect=True)
         return [found] if found.remedies() else []
 
     def look_closely(logits: Logits, suspect: bool) -> list[Examination]:

@@ -17,7 +17,7 @@ from brinkline.core.norms import EUCLIDEAN
 from brinkline.inputs.borrowing import own_process_state
 
 _LOOK_BACK = 12  # tensors of the same shape, besides the first
-_FOLLOWS = 0.3  # the least cosine between two changes
+_FOLLOWS, _FAINTLY = 0.3, 0.05  # the least cosines between two changes
 _SUSPECTS = 3
 _HEALTHY = 0.25  # the share of that cosine which the derivative must account for
 _FAR_OFF = 300  # times the ratio of the changes, for a derivative to be called huge or tiny
@@ -42,6 +42,7 @@ class Diagnosis:
     bridges: dict[Place, Bridge]
     # Tensors with no history that resemble no earlier one, and where they may have come from.
     gaps: dict[Place, list[Place]]
+    loose: dict[Place, Bridge]  # for those of the gaps that do resemble one, but faintly
     taps: list[Tap]  # tensors that rank the classes as the output does, the innermost first
 
 
@@ -60,7 +61,7 @@ class _Change:
 def diagnose(remedy: Remedy, x: Tensor, moved: Tensor) -> Diagnosis:
     changes, logits = _compare(remedy, x, moved)
     symptoms: dict[Place, Symptom] = {}
-    bridges, gaps, was_cut = {}, {}, False
+    bridges, gaps, loose, was_cut = {}, {}, {}, False
     places = list(changes)
     for before, (place, change) in zip([None, *places], changes.items(), strict=False):
         was_cut |= change.was_cut
@@ -70,11 +71,11 @@ def diagnose(remedy: Remedy, x: Tensor, moved: Tensor) -> Diagnosis:
             # A bridge may span a fault that was seen already, and its far end is not to blame.
             if not symptoms.keys() & places[places.index(source) + 1 : places.index(place)]:
                 symptoms[place] = symptom
-            bridges[place] = Bridge(
-                source, cosine * change.size / changes[source].size, abs(cosine)
-            )
+            bridges[place] = _bridge(place, source, cosine, changes)
         elif change.was_cut and before is not None:
             symptoms[place], gaps[place] = Symptom.MISSING, [*dict.fromkeys([before, places[0]])]
+            for cosine, source in _followed(place, changes, _FAINTLY)[:1]:
+                loose[place] = _bridge(place, source, cosine, changes)
     answer = logits.argmax(1)
     # What the model would have said on a row that it rejects is not known.
     answered = answer != (-1 if remedy.reject is None else remedy.reject % logits.shape[1])
@@ -86,7 +87,11 @@ def diagnose(remedy: Remedy, x: Tensor, moved: Tensor) -> Diagnosis:
         and (inner := remedy.as_logits(sign * change.both)) is not None
         and torch.equal(inner.argmax(1)[answered], answer[answered])
     ]
-    return Diagnosis(symptoms, bridges, gaps, taps)
+    return Diagnosis(symptoms, bridges, gaps, loose, taps)
+
+
+def _bridge(place: Place, source: Place, cosine: float, changes: dict[Place, _Change]) -> Bridge:
+    return Bridge(source, cosine * changes[place].size / changes[source].size, abs(cosine))
 
 
 def _blame(
@@ -94,7 +99,7 @@ def _blame(
 ) -> tuple[Symptom, float, Place] | None:
     """The symptom, cosine and source, unless a sound derivative leads to some likely source."""
     blamed = []
-    for cosine, source in _followed(place, changes):
+    for cosine, source in _followed(place, changes, _FOLLOWS):
         symptom = _examine(changes[place], changes[source], cosine)
         if symptom is None:
             return None
@@ -147,7 +152,9 @@ def _look(remedy: Remedy, x: Tensor, visit: Visit) -> Tensor:
         return remedy.watched(x.clone().requires_grad_().clone(), visit).detach()
 
 
-def _followed(place: Place, changes: dict[Place, _Change]) -> list[tuple[float, Place]]:
+def _followed(
+    place: Place, changes: dict[Place, _Change], least: float
+) -> list[tuple[float, Place]]:
     """The earlier tensors whose change this one's resembles most, with the cosines."""
     shape, number = place
     earlier = [other for other in changes if other[0] == shape and other[1] < number]
@@ -157,7 +164,7 @@ def _followed(place: Place, changes: dict[Place, _Change]) -> list[tuple[float, 
         for other in dict.fromkeys(earlier[:1] + earlier[-_LOOK_BACK:])
     ]
     cosines.sort(key=lambda pair: (round(abs(pair[0]), 3), pair[1]), reverse=True)
-    return [(cosine, other) for cosine, other in cosines[:_SUSPECTS] if abs(cosine) > _FOLLOWS]
+    return [(cosine, other) for cosine, other in cosines[:_SUSPECTS] if abs(cosine) > least]
 
 
 def _examine(change: _Change, source: _Change, cosine: float) -> Symptom | None:

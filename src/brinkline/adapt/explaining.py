@@ -5,7 +5,7 @@ from contextlib import suppress
 from torch import Tensor
 
 from brinkline.adapt.candidates import Examination
-from brinkline.adapt.locating import SOMEWHERE, Layers, locate, random_layer
+from brinkline.adapt.locating import SOMEWHERE, Layers, is_inside, locate, random_layer
 from brinkline.adapt.remedy import Remedy, Tap
 from brinkline.adapt.watching import Event, Operations
 from brinkline.core.errors import InputError
@@ -28,8 +28,10 @@ def what_was_seen(examinations: list[Examination], remedy: Remedy | None, x: Ten
     if remedy and tap and seen.bare.eyes is not remedy.eyes:
         tap = next(iter(seen.diagnosis.taps), tap)
     grouped: dict[tuple[str, str], list[str]] = {}
-    for layer, fault in _faults(seen, tap, layers).items():
-        grouped.setdefault(fault, []).append(layer)
+    faults = _faults(seen, tap, layers)
+    for layer, fault in faults.items():
+        if not any(is_inside(layer, other) for other in faults):
+            grouped.setdefault(fault, []).append(layer)
     return " ".join(
         f"{kind} gradient in {_listed(names)}: {symptom}."
         for (kind, symptom), names in grouped.items()

@@ -74,6 +74,10 @@ def random_layer(remedy: Remedy, x: Tensor) -> str:
     return next((made[place] for place in varying if place in made), SOMEWHERE)
 
 
+def is_inside(layer: str, other: str) -> bool:
+    return layer.startswith(other.partition("' (")[0] + ".")
+
+
 def _running_layer(paths: dict[int, str]) -> str:
     """The innermost submodule on the call stack, or else the innermost function with a name."""
     functions: list[str] = []

@@ -10,7 +10,11 @@ from brinkline.core.errors import InputError
 from brinkline.inputs.threat import read_number
 
 ModelArgument = Annotated[
-    str, typer.Argument(metavar="MODEL", help="file.py:factory, a function that returns the model.")
+    str,
+    typer.Argument(
+        metavar="MODEL",
+        help="file.py:factory, a function that returns the model, or a folder from train.",
+    ),
 ]
 DataArgument = Annotated[Path, typer.Argument(metavar="DATA", help="An .npz file with x and y.")]
 NORM_HELP = "linf, l2, l1 or l0."

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from brinkline.adapt.candidates import Examination, examine, nearby_batches, noisy_batches
-from brinkline.adapt.diagnosis import Diagnosis
 from brinkline.adapt.explaining import what_was_done, what_was_seen
 from brinkline.adapt.learning import LESSONS, with_stand_ins
 from brinkline.adapt.remedy import Remedy
@@ -43,10 +42,10 @@ def mend(setting: Setting) -> Mended:
     remedies = [remedy for found in examinations for remedy in found.remedies()]
     trial = Trial(pilot, remedies, setting.logits)
     baseline = trial.progress(Model(setting.logits, plain.meter, plain.differentiable))
-    scored = _scored_remedies(examinations, trial)
+    scored = _scored_remedies(examinations, trial, baseline)
     best, progress = _simplest_of_best(scored)
     x, _ = nearby_batches(pilot)
-    taps = _diagnosis_of(best, examinations).taps
+    taps = _examination_of(best, examinations).diagnosis.taps
     innermost = Model(replace(best, tap=taps[0]), plain.meter) if taps else None
     if progress <= baseline * _CLEAR_GAIN:
         # Probabilities may saturate on rows that the trial did not see, and their logits cannot.
@@ -63,12 +62,13 @@ def mend(setting: Setting) -> Mended:
     ]
     others = [Model(_simplest_of_best(rivals)[0], plain.meter)] if rivals else []
     others += [plain] if 2 * baseline > progress else []
-    gaps = {place for found in examinations for place in found.diagnosis.gaps}
+    gaps = _examination_of(best, examinations).diagnosis.gaps
+    learned = [b.fit for place, b in best.bridges.items() if place in gaps and callable(b.through)]
     return Mended(
         [Model(best, plain.meter), *others],
         what_was_seen(examinations, best, x),
         what_was_done(best),
-        is_rough=any(b.fit < _FAITHFUL for place, b in best.bridges.items() if place in gaps),
+        is_rough=min(learned, default=1) < _FAITHFUL,
         innermost=innermost,
     )
 
@@ -81,13 +81,19 @@ def with_ball(problem: Problem) -> Problem:
     return replace(problem, threat=replace(problem.threat, norm=LINF, eps=eps))
 
 
-def _scored_remedies(examinations: list[Examination], trial: Trial) -> list[tuple[Remedy, float]]:
+def _scored_remedies(
+    examinations: list[Examination], trial: Trial, baseline: float
+) -> list[tuple[Remedy, float]]:
     pilot, meter = trial.pilot, trial.pilot.model.meter
-    scored = [(remedy, trial.progress(Model(remedy, meter))) for remedy in trial.remedies]
+    scored: list[tuple[Remedy, float]] = []
+    for remedy in trial.remedies:
+        is_tangled = _examination_of(remedy, examinations).is_tangled
+        if not (is_tangled and scored and _simplest_of_best(scored)[1] > 2 * baseline):
+            scored.append((remedy, trial.progress(Model(remedy, meter))))
     best, progress = _simplest_of_best(scored)
     # With no progress at all, the remedy that mends most is the one to build on.
     start = best if progress else trial.remedies[-1]
-    gaps = _diagnosis_of(start, examinations).gaps
+    gaps = _examination_of(start, examinations).diagnosis.gaps
     for lesson in LESSONS:
         # A gap beside a path that works is most often a mask or a statistic.
         if lesson.is_dear and _simplest_of_best(scored)[1]:
@@ -101,8 +107,8 @@ def _scored_remedies(examinations: list[Examination], trial: Trial) -> list[tupl
     return scored
 
 
-def _diagnosis_of(remedy: Remedy, examinations: list[Examination]) -> Diagnosis:
-    return next(found.diagnosis for found in examinations if found.bare.eyes is remedy.eyes)
+def _examination_of(remedy: Remedy, examinations: list[Examination]) -> Examination:
+    return next(found for found in examinations if found.bare.eyes is remedy.eyes)
 
 
 def _simplest_of_best(scored: list[tuple[Remedy, float]]) -> tuple[Remedy, float]:

@@ -1,19 +1,15 @@
 """`attack`: one method, by its name."""
 
-import inspect
-import math
-from numbers import Real
-from types import UnionType
-from typing import Any, Literal, Union, get_args, get_origin
+from typing import Any
 
-from brinkline.attacks.table import METHODS, Method
+from brinkline.attacks.table import METHODS
 from brinkline.core.errors import InputError
 from brinkline.core.judge import Judge
 from brinkline.evaluation.record import closing_record
 from brinkline.evaluation.results import Found
 from brinkline.evaluation.setting import Common, open_setting
 from brinkline.evaluation.targets import TargetCase
-from brinkline.inputs.arguments import read_count
+from brinkline.inputs.options import check_options
 from brinkline.inputs.threat import read_norm
 
 
@@ -35,7 +31,7 @@ def attack(
     if chosen.needs_radius and eps is None:
         raise InputError(f"{name} needs a radius: give eps= (--eps)")
     common = {key: options.pop(key) for key in Common.__optional_keys__ & options.keys()}
-    _check_options(name, chosen, options)
+    check_options(name, chosen.run, options)
 
     def work(judge: Judge) -> None:
         judge.submit_clean()
@@ -61,27 +57,3 @@ def attack(
         record["details"]["threat"]["targeted"] = True
         record["details"]["settings"]["targets"] = case.case
         return Found(adversarial, distance, **record, targets=case.targets())
-
-
-def _check_options(name: str, method: Method, options: dict[str, Any]) -> None:
-    """Against the method's signature: an int is a count, a float is not negative, and so on."""
-    _, *parameters = inspect.signature(method.run).parameters.values()
-    declared = {parameter.name: parameter.annotation for parameter in parameters}
-    for key, value in options.items():
-        if key not in declared:
-            raise InputError(
-                f"{name} has no option {key!r}; it has: {', '.join(declared) or 'none'}"
-            )
-        kind = declared[key]
-        allowed = get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
-        words = [word for one in allowed if get_origin(one) is Literal for word in get_args(one)]
-        if value is None and type(None) in allowed:
-            continue
-        if words and not (isinstance(value, str) and value in words):
-            raise InputError(f"{key} must be one of {', '.join(words)}, not {value!r}")
-        if bool in allowed and value not in (True, False):
-            raise InputError(f"{key} must be true or false (1 or 0), not {value!r}")
-        if int in allowed:
-            read_count(value, key)
-        elif float in allowed and not (isinstance(value, Real) and 0 <= float(value) < math.inf):
-            raise InputError(f"{key} must be a number that is not negative, not {value!r}")

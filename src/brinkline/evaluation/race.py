@@ -74,6 +74,9 @@ class _Race:
     def run(self) -> Lessons:
         pilot = self._pilot()
         self._turn(self.restart, self.restart.steps[0], pilot)
+        # On a smooth loss, scouting leaves next to nothing for a restart to break.
+        fallen = int(self.judge.success[self.field.row[pilot]].sum())
+        self._widen((fallen - 1) / max(len(pilot), _PILOT_ROWS))
         gradients_failed = queries_beat_gradients(
             self.judge, self.field.take(pilot).standing(self.judge)
         )
@@ -202,7 +205,10 @@ class _Race:
         for resumer in (self.polish, self.square):
             resumer.tries[pairs[gain > _NOTABLE_GAIN]] = 0
         seen = float(gain.quantile(0.95).maximum((gain * fell).max()))
-        self.widening = min(max(self.widening, (seen - _SMOOTH) / (_RUGGED - _SMOOTH)), 1)
         search.reach = max(seen, _FADING * min(search.reach, _RUGGED))
+        self._widen(seen)
+
+    def _widen(self, surprise: float) -> None:
+        self.widening = min(max(self.widening, (surprise - _SMOOTH) / (_RUGGED - _SMOOTH)), 1)
         self.restart.reach = max(self.restart.reach, self._between(_NARROWEST_REACH, 2.0))
         self.polish.reach = max(self.polish.reach, self._between(_NARROWEST_REACH, 0.25))
