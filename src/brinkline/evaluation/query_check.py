@@ -1,15 +1,16 @@
 """The surest sign of masking: a search without gradients does better than one with them."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from brinkline.attacks.square import SQUARE_RULES
 from brinkline.core.judge import Judge
-from brinkline.core.model import Model
 from brinkline.core.norms import EUCLIDEAN, dot
 from brinkline.core.rows import indices
 from brinkline.evaluation.field import Field
-from brinkline.search.loop import Keep, run
+from brinkline.search.loop import Keep, Outcome, run
 from brinkline.search.rule import Jobs
 from brinkline.search.softening import softened
 
@@ -18,6 +19,7 @@ from brinkline.search.softening import softened
 _TESTS = ((12, 0.5), (300, 1.15))
 # Without softening, dead units can hide breaks that only a long query search shows.
 _LONG_TEST = ((1500, 1.02),)
+_LINEAR = 0.15  # the share of a gain that the clean gradient may leave unexplained
 _STRAIGHT = 0.9  # the least cosine between two gradients of a nearly linear model
 
 
@@ -33,21 +35,41 @@ def queries_beat_gradients(judge: Judge, pairs: Field) -> bool:
         fooling = indices(outcome.score <= 0)
         judge.submit(pairs.row[fooling], outcome.point[fooling])
         as_far = pairs.clean_gap - torch.fmin(outcome.score, pairs.clean_gap) >= share * by_gradient
-        if 4 * int(as_far.sum()) <= len(pairs):
+        if 4 * int(as_far.sum()) <= len(pairs) or _is_plainly_linear(judge, pairs, outcome):
+            return False
+    return True
+
+
+def _is_plainly_linear(judge: Judge, pairs: Field, queried: Outcome) -> bool:
+    """Whether one gradient accounts for what both searches gained, so that none can gain more."""
+    x = judge.problem.x[pairs.row]
+    gradient = _gradients(judge, pairs, x)
+    for point, gap in ((pairs.point, pairs.gap), (queried.point, queried.score)):
+        gained = pairs.clean_gap - gap
+        error = (dot(gradient, x - point) - gained).abs()
+        if not error.sum() < _LINEAR * gained.abs().sum():
             return False
     return True
 
 
 def _bends_unsoftened(judge: Judge, pairs: Field) -> bool:
     """Whether the model is far from linear, through activations that softening does not know."""
-    part = judge.problem.take(pairs.row[: judge.problem.surrogate.meter.batch_size])
-    aim, model = pairs.aim[: len(part)], part.surrogate
-
-    def direction(model: Model, point: Tensor) -> Tensor:
-        _, _, gradient = model.gradient(point, lambda logits: part.goal.margin(logits, aim))
-        return EUCLIDEAN.steepest(gradient)
-
-    plain = direction(model, part.x)
-    if not torch.equal(plain, direction(softened(model, part.x.new_ones(len(part))), part.x)):
+    x = judge.problem.x[pairs.row]
+    plain = _gradients(judge, pairs, x)
+    if not torch.equal(plain, _gradients(judge, pairs, x, soft=True)):
         return False
-    return bool(dot(plain, direction(model, pairs.point[: len(part)])).median() < _STRAIGHT)
+    further = _gradients(judge, pairs, pairs.point)
+    return bool(dot(EUCLIDEAN.steepest(plain), EUCLIDEAN.steepest(further)).median() < _STRAIGHT)
+
+
+def _gradients(judge: Judge, pairs: Field, points: Tensor, soft: bool = False) -> Tensor:
+    problem, plain = judge.problem, judge.problem.surrogate
+
+    def of(rows: Tensor, aim: Tensor, x: Tensor) -> Tensor:
+        model = softened(plain, x.new_ones(len(x))) if soft else plain
+        return model.gradient(x, partial(problem.goal.take(rows).margin, aim=aim))[2]
+
+    columns = (pairs.row, pairs.aim, points)
+    return plain.within_memory(
+        lambda: torch.cat(list(map(of, *(c.split(plain.meter.batch_size) for c in columns))))
+    )
