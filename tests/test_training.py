@@ -61,7 +61,7 @@ def files(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("recipe", "options"),
     [
-        ("standard", {"architecture": "medium"}),
+        ("standard", {"architecture": "large"}),
         ("standard", {"architecture": "mlp"}),
         *(("adversarial", {"method": m}) for m in ("pgd", "fgsm", "fast", "trades", "cascade")),
         ("adversarial", {"norm": "l2", "carry": False, "steps": 2}),
@@ -127,7 +127,9 @@ class Residual(nn.Module):
 def test_own_architecture_is_stored_as_data_and_left_unchanged(tmp_path):
     own = Residual()
     before = own.stem.weight.clone()
-    model = bl.train("adversarial", DATA, architecture=own, eps=0.05, out=tmp_path, rate=0.03, **BRIEF)
+    model = bl.train(
+        "adversarial", DATA, architecture=own, eps=0.05, out=tmp_path, rate=0.03, **BRIEF
+    )
     assert own.training
     assert torch.equal(own.stem.weight, before)
     loaded = bl.load_model(tmp_path)

@@ -16,7 +16,7 @@ from brinkline.training.examples import Divergence, Memory, Strides, divergence,
 from brinkline.training.job import Job
 
 # The full radius from the first step can drive a net to one constant answer.
-_RAMP = 0.3
+RAMP = 0.3
 _PAST_THE_RADIUS = 1.1  # makes up for what so short an attack misses
 _CROSSING = 2.5  # radii that the steps of an attack with no memory cover together
 _FAST = Strides(1, random_start=True, stride=1.25)
@@ -66,7 +66,7 @@ class _Trainee:
         return self.job.logits(self.network, x)
 
     def threat_at(self, step: Step) -> Threat:
-        return scaled(self.threat, min(1, step.share / _RAMP))
+        return scaled(self.threat, min(1, step.share / RAMP))
 
     def attack(self, rule: Strides, x: Tensor, y: Tensor, step: Step) -> Tensor:
         return examples(self.job, self.network, rule, x, y, self.threat_at(step), step.seed)
@@ -91,7 +91,7 @@ def _pgd(trainee: _Trainee, steps: int | None = None, carry: bool = True) -> Non
             memory.keep(step.rows, moved - x, threat)
         return F.cross_entropy(trainee.logits(moved), y)
 
-    job.fit(trainee.network, loss, usual_epochs=6, carried={"changes": memory.codes})
+    job.fit(trainee.network, loss, usual_epochs=8, carried={"changes": memory.codes})
 
 
 def _fgsm(trainee: _Trainee) -> None:

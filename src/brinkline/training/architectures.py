@@ -45,6 +45,10 @@ def small(x: Tensor, classes: int) -> nn.Module:
 
 
 def medium(x: Tensor, classes: int) -> nn.Module:
+    return _convolutional(x, classes, [(16, 4, 2), (32, 4, 2), (64, 3, 2)], dense=100)
+
+
+def large(x: Tensor, classes: int) -> nn.Module:
     return _convolutional(x, classes, [(32, 3, 1), (32, 4, 2), (64, 3, 1), (64, 4, 2)], dense=256)
 
 
@@ -56,6 +60,7 @@ def mlp(x: Tensor, classes: int) -> nn.Module:
 ARCHITECTURES: dict[str, Callable[[Tensor, int], nn.Module]] = {
     "small": small,
     "medium": medium,
+    "large": large,
     "mlp": mlp,
 }
 

@@ -53,8 +53,7 @@ def set_memory_format(network: nn.Module, memory_format: torch.memory_format) ->
 def read_blueprint(architecture: Any, x: Tensor, y: Tensor, mean: Any, std: Any) -> Blueprint:
     if len(y.unique()) < 2:
         raise InputError("training needs rows of at least two classes")
-    named = isinstance(architecture, str) and architecture in ARCHITECTURES
-    if architecture is None or named:
+    if isinstance(architecture, str) and architecture in ARCHITECTURES:
         if mean is not None or std is not None:
             raise InputError(
                 "mean and std are for your own architecture: built-in ones find theirs"
@@ -71,11 +70,10 @@ def read_blueprint(architecture: Any, x: Tensor, y: Tensor, mean: Any, std: Any)
     return blueprint
 
 
-def _built_in(name: str | None, x: Tensor, y: Tensor) -> Blueprint:
+def _built_in(chosen: str, x: Tensor, y: Tensor) -> Blueprint:
     classes, layout = int(y.max()) + 1, Layout.AS_GIVEN
     if classes > len(y.unique()) + _MOST_SPARE_CLASSES:
         raise InputError(f"the labels reach {classes - 1}; number the classes from 0, without gaps")
-    chosen = name or ("small" if x.ndim in (3, 4) else "mlp")
     # The mlp takes rows in any layout, so nothing would tell `evaluate` to rearrange them.
     if chosen != "mlp" and x.ndim == 3:
         layout = Layout.NO_CHANNEL

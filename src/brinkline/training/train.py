@@ -25,7 +25,7 @@ from brinkline.training.blueprint import read_blueprint, set_memory_format
 from brinkline.training.job import Job, Progress
 from brinkline.training.recipes import RECIPES
 
-_BUILT_IN_RATE, _CAUTIOUS_RATE = 4e-3, 1e-3
+BUILT_IN_RATE, _CAUTIOUS_RATE = 4e-3, 1e-3
 _CHECKED_ROWS = 256
 
 
@@ -59,7 +59,7 @@ def train(
 ) -> nn.Module:
     """Train a model by a recipe, and return it in eval mode. `options` are the recipe's own.
 
-    `architecture` is "small", "medium", "mlp", a module, a function that returns one,
+    `architecture` is "small", "medium", "large", "mlp", a module, a function that returns one,
     "file.py:factory" or a model folder; the caller's module is copied, never changed. With `out`,
     that folder holds the checkpoints and then the model, and the same call resumes a killed run.
     Only `evaluate`, on other rows, tells how robust the result is.
@@ -79,6 +79,9 @@ def train(
     keep_freed_memory()
     with own_process_state(seed):
         x, y = read_data(data, limit, torch.float32, [])
+        if architecture is None:
+            for_images = "medium" if name == "adversarial" else "small"
+            architecture = for_images if x.ndim in (3, 4) else "mlp"
         blueprint = read_blueprint(architecture, x, y, mean, std)
         job = Job(
             blueprint.layout.apply(x),
@@ -87,7 +90,7 @@ def train(
             None if eps is None else read_threat(blueprint.layout, x, norm, eps, bounds),
             epochs,
             batch_size or 128,
-            float(rate or (_BUILT_IN_RATE if blueprint.name else _CAUTIOUS_RATE)),
+            float(rate or (BUILT_IN_RATE if blueprint.name else _CAUTIOUS_RATE)),
             seed,
             read_device(device) or torch.device("cpu"),
             progress,

@@ -40,10 +40,10 @@ _FUNCTIONS_AND_METHODS = """
     max min amax amin flatten unflatten reshape permute transpose squeeze unsqueeze chunk split
     unbind flip roll clone
 """
-_ONLY_FUNCTIONS = "cat concat stack einsum zeros_like ones_like rand_like randn_like"
+_ONLY_FUNCTIONS = "tensor cat concat stack einsum zeros_like ones_like rand_like randn_like"
 _ONLY_METHODS = """
     view view_as size dim contiguous expand expand_as repeat float detach type_as
-    add_ mul_ sub_ div_
+    to add_ mul_ sub_ div_
 """
 _OPERATORS = "add sub mul truediv floordiv mod neg pow matmul getitem lt le gt ge eq ne"
 
@@ -63,6 +63,6 @@ FUNCTIONS = {
     **_named(torch.Tensor, "Tensor.", f"{_FUNCTIONS_AND_METHODS} {_ONLY_METHODS}"),
     **{
         f"Tensor.{name}": operator.attrgetter(name)
-        for name in ("shape", "ndim", "T", "mT", "values")
+        for name in ("shape", "ndim", "T", "mT", "values", "device", "dtype")
     },
 }
