@@ -89,7 +89,7 @@ def contests(model, example, eps: float) -> dict[str, Contest]:
         "square": Contest("square", "linf", {"eps": eps, "queries": 1000}, {
             "torchattacks": torchattacks.Square(model, "Linf", eps, 1000, resc_schedule=False),
         }, 0.5),
-        "square-full": Contest("square", "linf", {"eps": eps, "queries": 1000, "give_up": False},
+        "square-give-up": Contest("square", "linf", {"eps": eps, "queries": 1000, "give_up": True},
                                {}, 0.5),
         "deepfool": Contest("deepfool", "l2", {}, {
             "foolbox": with_foolbox(foolbox.attacks.L2DeepFoolAttack(), None),

@@ -191,12 +191,12 @@ def test_screening_keeps_rows_whose_gradient_turns():
     assert bl.attack(turning, (torch.tensor([[0, 0.5]]), [0]), "bim", eps=0.1).success.all()
 
 
-def test_square_gives_up_on_hopeless_rows_unless_told_not_to():
+def test_square_gives_up_on_hopeless_rows_when_asked():
     model = linear_model(features=256)
     data = rows_for(model, 40, shape=(1, 16, 16))
     hasty, patient = (
         bl.attack(model, data, "square", eps=0.004, queries=300, **options)
-        for options in ({}, {"give_up": False})
+        for options in ({"give_up": True}, {})
     )
     assert torch.equal(hasty.adversarial, patient.adversarial)
     assert hasty.success.any()
@@ -205,5 +205,5 @@ def test_square_gives_up_on_hopeless_rows_unless_told_not_to():
 
 def test_square_never_gives_up_on_a_plateau():
     flat = Wrapped(TWO_CLASSES, after=lambda logits: 0 * logits + torch.tensor([5, 0]))
-    found = bl.attack(flat, (X[:1], [0]), "square", eps=0.1, queries=200)
+    found = bl.attack(flat, (X[:1], [0]), "square", eps=0.1, queries=200, give_up=True)
     assert found.cost.forward_passes > 200

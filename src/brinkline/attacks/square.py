@@ -3,6 +3,7 @@
 import math
 from abc import abstractmethod
 from dataclasses import dataclass
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -97,14 +98,23 @@ class Square(Rule[_Search]):
         return finished | state.trend.is_hopeless(batch.step + 1, self.queries)
 
     def _sides(self, batch: Batch, images: Tensor, smallest: int) -> tuple[Tensor, Tensor]:
-        rows, columns = images.shape[2:]
-        halvings = torch.bucketize(batch.step * self.pace, images.new_tensor(_HALVINGS))
-        area = self.first_share * rows * columns * 0.5**halvings
-        side = area.sqrt().round().clamp_min(smallest)
-        # A strip too thin for the square, such as a table's row, gets a window of the same area.
-        height = torch.where(side > columns, (area / columns).round(), side).clamp(1, rows)
-        width = torch.where(side > rows, (area / rows).round(), side).clamp(1, columns)
-        return height.long(), width.long()
+        limits, sides = _schedule(images.shape[2:], self.first_share, smallest, images.device)
+        height, width = sides[torch.bucketize(batch.step * self.pace, limits)].unbind(1)
+        return height, width
+
+
+@lru_cache(maxsize=8)
+def _schedule(
+    size: torch.Size, first_share: float, smallest: int, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """The queries after which the windows shrink, and each stage's height and width."""
+    rows, columns = size
+    area = first_share * rows * columns * 0.5 ** torch.arange(len(_HALVINGS) + 1, device=device)
+    side = area.sqrt().round().clamp_min(smallest)
+    # A strip too thin for the square, such as a table's row, gets a window of the same area.
+    height = torch.where(side > columns, (area / columns).round(), side).clamp(1, rows)
+    width = torch.where(side > rows, (area / rows).round(), side).clamp(1, columns)
+    return area.new_tensor(_HALVINGS), torch.stack([height, width], 1).long()
 
 
 class SquareLinf(Square):

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 from brinkline.attacks.accepted import accepted
 from brinkline.attacks.carlini_wagner.attack import cw_l0, cw_l2, cw_linf
@@ -29,7 +28,7 @@ METHODS = {
     "bim": Method(bim, ("linf", "l2")),
     "pgd": Method(pgd, ("linf", "l2")),
     "accepted": Method(accepted, ("linf", "l2")),
-    "square": Method(partial(square, give_up=True), ("linf", "l2"), needs_gradient=False),
+    "square": Method(square, ("linf", "l2"), needs_gradient=False),
     "fgsm-min": Method(fgsm_min, ("linf", "l2"), needs_radius=False),
     "bim-min": Method(bim_min, ("linf", "l2"), needs_radius=False),
     "lbfgs": Method(lbfgs, ("l2",), needs_radius=False),
