@@ -59,6 +59,14 @@ def test_linf_admits_the_very_edge_of_the_ball_at_every_scale(seed, eps):
     assert eps not in (0.25, 1) or (admitted[0].abs() == eps).all()
 
 
+def test_a_gradient_is_blocked_only_at_or_beyond_the_bound_that_it_pushes_against():
+    point = torch.tensor([[-1e-7, 0, 1e-7, 0.5, 1, 1 + 1e-7]])
+    region = Threat(NORMS["l2"], None, *torch.tensor([0.0, 1.0])).around(point)
+
+    assert region.unblocked(torch.full((1, 6), 9.0), point).tolist() == [[0, 0, 9, 9, 9, 9]]
+    assert region.unblocked(torch.full((1, 6), -9.0), point).tolist() == [[-9, -9, -9, -9, 0, 0]]
+
+
 def test_the_judge_believes_only_the_model_inside_the_ball():
     model = nn.Linear(1, 2)
     with torch.no_grad():

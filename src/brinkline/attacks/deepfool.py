@@ -14,6 +14,7 @@ from torch import Tensor
 from brinkline.core.goal import Goal, rounding_noise
 from brinkline.core.judge import Judge
 from brinkline.core.model import Model
+from brinkline.core.norms import LINF, clip
 from brinkline.core.rows import Rows, indices, per_row
 from brinkline.core.threat import Region
 from brinkline.search.batches import Linearised, for_each_batch, leading_classes
@@ -52,25 +53,25 @@ def deepfool(
     problem, model = judge.problem, judge.problem.surrogate
 
     def attack(rows: Tensor) -> None:
-        origin, goal = problem.x[rows], problem.goal.take(rows)
+        origin, goal = problem.x.index_select(0, rows), problem.goal.take(rows)
         region, clean = problem.threat.around(origin), Linearised(model, origin)
         aims = leading_classes(goal, clean.logits, candidates)
         walk = _Walk(rows, goal, region, origin, clean.logits, aims, origin.new_zeros(aims.shape))
-        nearest = _Nearest(walk)
+        nearest = _Nearest(walk, step=0)
         for column, gradient in enumerate(clean.margin_gradients(goal, aims[:, :_LIKELIEST])):
             nearest.consider(torch.arange(len(rows), device=rows.device), column, gradient)
         walk.slopes[:, _LIKELIEST:] = _UNSEEN_STEEPNESS * walk.slopes.amax(1, keepdim=True)
         nearest.consider_contenders(model, first=_LIKELIEST)
         for step in range(steps):
-            move = nearest.move(cautious=step < _CAUTIOUS_STEPS)
+            move = nearest.move()
             walk.point = walk.region.clip(walk.point.add(move, alpha=1 + overshoot))
             walk.logits = model(walk.point)
             fooled = walk.goal.is_clearly_met(walk.logits)
-            judge.submit(walk.row[fooled], walk.point[fooled])
-            walk = walk.take(indices(~fooled & move.flatten(1).any(1)))
+            judge.submit(walk.row[fooled], walk.point.index_select(0, indices(fooled)))
+            walk = walk.take(indices(~fooled & (LINF.size(move) > 0)))
             if len(walk.row) == 0:
                 return
-            nearest = _Nearest(walk)
+            nearest = _Nearest(walk, step + 1)
             nearest.consider_contenders(model)
 
     for_each_batch(judge, attack)
@@ -79,21 +80,25 @@ def deepfool(
 class _Nearest:
     """Per row, the nearest of the boundaries that have been linearised at its point."""
 
-    def __init__(self, walk: _Walk) -> None:
+    def __init__(self, walk: _Walk, step: int) -> None:
         self.walk, self.norm = walk, walk.region.threat.norm
+        self.is_cautious = step < _CAUTIOUS_STEPS
+        self.limits = walk.region.gradient_limits(walk.point)
         self.distance = walk.point.new_full((len(walk.row),), torch.inf)
-        self.gradient = torch.zeros_like(walk.point)
+        self.slope = torch.zeros_like(self.distance)  # among the values that are free to move
+        self.gradient = torch.zeros_like(walk.point)  # to step along
 
     def consider(self, places: Tensor, column: Tensor | int, gradient: Tensor) -> None:
-        walk = self.walk
-        whole = len(places) == len(walk.row)
-        region = walk.region if whole else walk.region.take(places)
-        free = region.unblocked(gradient, walk.point if whole else walk.point[places])
-        walk.slopes[places, column] = self.norm.slope(free)
+        walk, whole = self.walk, len(places) == len(self.walk.row)
+        free = clip(
+            gradient, *(end if whole else end.index_select(0, places) for end in self.limits)
+        )
+        walk.slopes[places, column] = slope = self.norm.slope(free)
         distance = walk.distances()[places, column].to(self.distance)
         nearer = indices(distance < self.distance[places])
-        self.distance[places[nearer]] = distance[nearer]
-        self.gradient[places[nearer]] = gradient[nearer]
+        rows, direction = places[nearer], gradient if self.is_cautious else free
+        self.distance[rows], self.slope[rows] = distance[nearer], slope[nearer]
+        self.gradient.index_copy_(0, rows, direction.index_select(0, nearer))
 
     def consider_contenders(self, model: Model, first: int = 0) -> None:
         walk = self.walk
@@ -103,16 +108,12 @@ class _Nearest:
             if len(places) == 0:
                 return
             margin = partial(walk.goal.take(places).margin, aim=walk.aims[places, column[places]])
-            _, _, gradient = model.gradient(walk.point[places], margin)
+            _, _, gradient = model.gradient(walk.point.index_select(0, places), margin)
             self.consider(places, column[places], gradient)
 
-    def move(self, cautious: bool) -> Tensor:
+    def move(self) -> Tensor:
         nudge = _NUDGE * self.walk.region.distance(self.walk.point)
         length = (self.distance + nudge).nan_to_num(0, 0)
-        gradient = self.gradient
-        if cautious:
-            free = self.walk.region.unblocked(gradient, self.walk.point)
-            length *= (self.norm.slope(free) / self.norm.slope(gradient)).nan_to_num()
-        else:
-            gradient = self.walk.region.unblocked(gradient, self.walk.point)
-        return self.norm.steepest(gradient) * per_row(-length, gradient)
+        if self.is_cautious:
+            length *= (self.slope / self.norm.slope(self.gradient)).nan_to_num()
+        return self.norm.steepest(self.gradient).mul_(per_row(-length, self.gradient))

@@ -122,9 +122,14 @@ class Region(Rows):
 
     def unblocked(self, gradient: Tensor, point: Tensor) -> Tensor:
         """The gradient, with zeros where the box stops `point` from moving against it."""
-        # Signs as masks: comparisons and `where` are several times slower on a CPU.
-        can_fall, can_rise = (point - self.lower).sign_(), (self.upper - point).sign_()
-        return can_fall.mul_(gradient.clamp_min(0)).addcmul_(can_rise, gradient.clamp_max(0))
+        return clip(gradient, *self.gradient_limits(point))
+
+    def gradient_limits(self, point: Tensor) -> tuple[Tensor, Tensor]:
+        """Per value: zero on the side that the box blocks, and otherwise no limit."""
+        # Comparisons and `where` are several times slower on a CPU.
+        most = torch.finfo(point.dtype).max
+        above, below = (point - self.upper).mul_(most), (point - self.lower).mul_(most)
+        return above.clamp_max_(0), below.clamp_min_(0)
 
     def room(self) -> tuple[Tensor, Tensor]:
         """The changes that reach the lower and the upper bounds, or go far if there are none."""

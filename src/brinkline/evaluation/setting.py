@@ -75,7 +75,8 @@ class Setting:
             part = self.part(rows)
             judge = WaryJudge(part, self.single_draw) if self.is_random else Judge(part)
             work(judge)
-            adversarial[rows], distance[rows] = judge.adversarial.cpu(), judge.distance.cpu()
+            adversarial.index_copy_(0, rows, judge.adversarial.cpu())
+            distance[rows] = judge.distance.cpu()
             report(int(rows[-1]) + 1, len(whole))
         return self.layout.restore(adversarial), distance
 
