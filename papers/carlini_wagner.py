@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import cw_gaps
 import cw_grid
 import cw_networks
 import cw_tables
@@ -78,6 +79,9 @@ def reproduce(mnist: tuple[Data, Data], cifar: tuple[Data, Data], size: Size, ou
     steps, rate = size.paper_descent
     title = f"Objectives: MNIST, {rows} rows, 9 searches of {steps} steps at rate {rate}"
     cw_tables.show(title, cw_tables.objectives(digits, rows, steps, rate))
+    cw_tables.show("JSMA-Z, average case", cw_gaps.jsma_z((digits, more), (objects, rows)))
+    title = f"Largest leads found on the transfer table's source: {steps} steps"
+    cw_tables.show(title, cw_gaps.largest_leads(source, steps))
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -1,7 +1,6 @@
 """The paper's tables, as Markdown, with its figures beside ours."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import torch
 from cw_trials import Subject, answers
@@ -31,18 +30,9 @@ _CONFIDENCES = (0, 5, 10, 15, 20, 40)
 Line = Sequence[str]
 
 
-class _Times100(nn.Module):
-    def forward(self, logits: Tensor) -> Tensor:
-        return 100 * logits
-
-
 def distances(subject: Subject, column: int, rows: int, average_rows: int) -> Iterator[Line]:
     """`column` picks the paper's figures: 0 for MNIST, 1 for CIFAR-10."""
-    louder = replace(
-        subject,
-        network=nn.Sequential(subject.network, _Times100()),
-        folder=subject.folder / "times-100",
-    )
+    louder = subject.followed_by("times-100", lambda logits: 100 * logits)
     yield "Attack", "Best", "Average", "Worst", "Paper", "Average, logits x100"
     for name, method, options, *paper in _ATTACKS:
         each = subject.every_target(subject.rows(rows), method, **options).distance.view(-1, 9)
@@ -50,12 +40,12 @@ def distances(subject: Subject, column: int, rows: int, average_rows: int) -> It
         cells = [each.amin(1), subject.attack(*average, targets="average", **options).distance]
         loud = ""
         if method.startswith("cw-"):
-            loud = _mean(louder.attack(*average, targets="average").distance)
-        yield name, *map(_mean, [*cells, each.amax(1)]), paper[column], loud
+            loud = mean(louder.attack(*average, targets="average").distance)
+        yield name, *map(mean, [*cells, each.amax(1)]), paper[column], loud
     lbfgs = subject.attack(subject.rows(average_rows), "lbfgs", targets="average").distance
-    yield "L-BFGS (L2)", "", _mean(lbfgs), "", "", ""
+    yield "L-BFGS (L2)", "", mean(lbfgs), "", "", ""
     deepfool = subject.attack(subject.rows(rows), "deepfool").distance
-    yield "DeepFool (L2), untargeted", _mean(deepfool), "", "", _DEEPFOOL[column], ""
+    yield "DeepFool (L2), untargeted", mean(deepfool), "", "", _DEEPFOOL[column], ""
 
 
 def objectives(subject: Subject, rows: int, steps: int, rate: float) -> Iterator[Line]:
@@ -64,9 +54,9 @@ def objectives(subject: Subject, rows: int, steps: int, rate: float) -> Iterator
     for name, paper in _OBJECTIVES.items():
         options = {"schedule": "paper", "steps": steps, "rate": rate, "objective": name}
         distance = subject.attack(data, "cw-l2", targets="average", **options).distance
-        yield name, _mean(distance), _mean(distance.square()), paper
+        yield name, mean(distance), mean(distance.square()), paper
     distance = subject.attack(data, "cw-l2", targets="average").distance
-    yield "f6, fast schedule", _mean(distance), _mean(distance.square()), ""
+    yield "f6, fast schedule", mean(distance), mean(distance.square()), ""
 
 
 def transfer(source: Subject, other: nn.Module, rows: int) -> Iterator[Line]:
@@ -78,7 +68,7 @@ def transfer(source: Subject, other: nn.Module, rows: int) -> Iterator[Line]:
         shares = (
             _percent(hit[found.success]) for hit in (answer != data[1], answer == found.targets)
         )
-        yield str(confidence), _mean(found.distance), *shares
+        yield str(confidence), mean(found.distance), *shares
 
 
 def show(title: str, lines: Iterator[Line]) -> None:
@@ -88,7 +78,7 @@ def show(title: str, lines: Iterator[Line]) -> None:
         print(f"| {' | '.join(line)} |", flush=True)
 
 
-def _mean(distance: Tensor) -> str:
+def mean(distance: Tensor) -> str:
     """Over the successes, with their share where it is not all."""
     success = torch.isfinite(distance)
     mean = f"{distance[success].mean():.3g}" if success.any() else "none"

@@ -2,7 +2,8 @@
 
 import hashlib
 import sys
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,10 @@ class Subject:
         x, y = self.test
         return x[self.right][:count], y[self.right][:count]
 
+    def followed_by(self, name: str, after: Callable[[Tensor], Tensor]) -> "Subject":
+        """The same network with `after` applied to its logits."""
+        return replace(self, network=_Then(self.network, after), folder=self.folder / name)
+
     def attack(self, data: Data, method: str, **options: Any) -> bl.Found:
         options |= self.limits.get(method, {})
         plain = {key: v.tolist() if isinstance(v, Tensor) else v for key, v in options.items()}
@@ -51,6 +56,15 @@ class Subject:
         x, y = (values.repeat_interleave(9, 0) for values in data)
         targets = (y + 1 + torch.arange(len(y)) % 9) % 10
         return self.attack((x, y), method, targets=targets, **options)
+
+
+class _Then(nn.Module):
+    def __init__(self, network: nn.Module, after: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.network, self.after = network, after
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.after(self.network(x))
 
 
 @torch.no_grad()

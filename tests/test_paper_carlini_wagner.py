@@ -17,6 +17,8 @@ def test_quick_mode_prints_every_table_and_keeps_its_runs(tmp_path, capsys, monk
     first = printed()
     for heading in ("### MNIST", "### CIFAR-10", "### Transfer", "### Objectives", "| f7 |"):
         assert heading in first
+    assert "### JSMA-Z" in first
+    assert "| Lead |" in first
     assert (tmp_path / "quick" / "digits.png").read_bytes().startswith(b"\x89PNG")
     monkeypatch.delattr(bl, "attack")
     assert printed() == first
