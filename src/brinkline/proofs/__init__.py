@@ -1,0 +1,1 @@
+"""Proofs that no attack exists: the lower end of the bracket."""
