@@ -1,10 +1,20 @@
 """Models that hide their gradients, on a linear base whose true robustness is known."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from models import Wrapped, linear_model, lowest_margins, rows_for, small_cnn, truly_broken
+from models import (
+    Wrapped,
+    linear_model,
+    lowest_margins,
+    rows_for,
+    small_cnn,
+    true_distance,
+    truly_broken,
+)
 from torch import nn
 
 import brinkline as bl
@@ -15,7 +25,7 @@ from brinkline.evaluation.setting import open_setting
 EPS = 0.02
 MODEL = linear_model(features=96)
 X, _ = rows_for(MODEL, rows=40)
-LEVELS = 512  # fine enough to leave the base model's robustness all but unchanged
+LEVELS = 256  # fine enough to leave the base model's robustness all but unchanged
 
 
 class WrongBackward(torch.autograd.Function):
@@ -61,7 +71,43 @@ def in_numpy(x):
     return np.asarray(x.detach()) @ weight.T + bias
 
 
+def softmax_in_numpy(x):
+    exponentials = np.exp(in_numpy(x))
+    return exponentials / exponentials.sum(1, keepdims=True)
+
+
+def half_in_numpy(x):
+    layer = MODEL[1]
+    hidden = x[:, 30:].detach().numpy() @ layer.weight[:, 30:].detach().numpy().T
+    return F.linear(x[:, :30], layer.weight[:, :30], layer.bias) + torch.from_numpy(hidden)
+
+
+def shuffled_gradient(x):
+    x = x.clone()
+    if x.requires_grad:
+        x.register_hook(lambda gradient: gradient.roll(5, 1))
+    return x
+
+
+def voting(x):
+    """Two of the three members agree with the base model, so the vote does too."""
+    members = (OTHER, MODEL, MODEL)
+    return sum(F.one_hot(member(x).argmax(1), 5) for member in members).float()
+
+
+OTHER = copy.deepcopy(MODEL)
+OTHER[1].weight.data += 0.5 * linear_model(features=96, seed=7)[1].weight.data
+OTHER[1].bias.data = -0.5 * OTHER[1].weight.data.sum(1)
+TABLE = nn.Parameter(torch.linspace(0, 1, LEVELS)[:, None])
 TRICKS = {
+    "softmax in numpy": softmax_in_numpy,
+    "half in numpy": half_in_numpy,
+    "tensor hook": Wrapped(MODEL, shuffled_gradient),
+    "trainable table": lambda x: MODEL(F.embedding((x * (LEVELS - 1) + 0.5).long(), TABLE)),
+    "majority vote": voting,
+    "constant margin": Wrapped(MODEL, after=lambda z: z / z.topk(2).values.diff().abs()),
+    "nearest prototype": lambda x: (30 - MODEL(x)).argmin(1),
+    "huge logits": Wrapped(MODEL, after=lambda z: 1e4 * z),
     "linear model in numpy": in_numpy,
     "round": Wrapped(MODEL, lambda x: (x * LEVELS).round() / LEVELS),
     "floor in place": Wrapped(MODEL, lambda x: x.mul_(LEVELS).add_(0.5).floor_().div_(LEVELS)),
@@ -106,6 +152,51 @@ def test_masking_is_seen_through(name):
     assert result.trustworthy
 
 
+@pytest.mark.parametrize(
+    ("obstacle", "words"),
+    [
+        (torch.round, "Shattered gradient in layer '1' (Wrapped): the output moves"),
+        (lambda x: WrongBackward.apply(x, torch.nan), "the derivative is NaN"),
+        (lambda x: WrongBackward.apply(x, -1e9), "Exploding gradient in layer '1'"),
+        (lambda x: WrongBackward.apply(x, -1e-9), "Vanishing gradient in layer '1'"),
+        (lambda x: x + 1e-3 * torch.randn_like(x), "Stochastic gradient in layer '1'"),
+    ],
+)
+def test_a_finding_names_the_kind_the_layer_and_the_move(obstacle, words):
+    middle = Wrapped(nn.Identity(), lambda x: obstacle(x * LEVELS) / LEVELS)
+    x = X[:12]
+
+    result = bl.evaluate(
+        nn.Sequential(nn.Flatten(), middle, MODEL), (x, MODEL(x).argmax(1)), eps=EPS
+    )
+
+    assert words in result.findings[0].message
+    assert result.findings[0].message.endswith(f"PGD leaves, to {result.robust_accuracy:.1%}.")
+
+
+@pytest.mark.parametrize("how", ["activation", "resize"])
+def test_an_opaque_step_in_a_net_is_learned(how):
+    net = small_cnn()
+    x, y = rows_for(net, rows=30, shape=(3, 8, 8))
+    if how == "activation":
+        opaque = Wrapped(net[3:], lambda x: torch.from_numpy(net[:2](x).detach().numpy().clip(0)))
+    else:
+        wide = nn.Conv2d(3, 6, 8, stride=4, padding=2)
+        wide.weight.data = net[0].weight.data.repeat_interleave(2, 2).repeat_interleave(2, 3) / 4
+        wide.bias = net[0].bias
+        opaque = Wrapped(
+            nn.Sequential(wide, net[1:]),
+            lambda x: torch.from_numpy(x.detach().numpy().repeat(2, 2).repeat(2, 3)),
+        )
+    bare = bl.evaluate(net, (x, y), eps=0.02)
+
+    result = bl.evaluate(opaque, (x, y), eps=0.02)
+
+    assert 0.2 < bare.robust_accuracy < 0.8
+    assert result.broken.sum() >= bare.broken.sum() - 1
+    assert "stand-in" in result.findings[0].message
+
+
 def test_labels_from_outside_torch_get_queries_and_no_trust():
     y = MODEL(X).argmax(1)
 
@@ -143,6 +234,34 @@ def test_a_random_model_gets_its_true_chance():
     assert result.robust_accuracy == pytest.approx(attacked, abs=0.01)
     assert [finding.kind for finding in result.findings] == ["random-model", "checks-passed"]
     assert bl.evaluate(noisy, (x, y), eps=0.05).robust_accuracy == result.robust_accuracy
+
+
+@pytest.mark.parametrize(("norm", "eps"), [("l1", 0.6), ("l0", 1)])
+def test_a_slightly_random_model_is_evaluated_in_sparse_norms(norm, eps):
+    x, y = rows_for(model := linear_model(classes=2), rows=20)
+    noisy = Wrapped(model, after=lambda z: z + 1e-3 * torch.randn_like(z))
+    bare, result = (bl.evaluate(m, (x, y), norm=norm, eps=eps) for m in (model, noisy))
+    assert 0 < bare.robust_accuracy < 1
+    assert result.robust_accuracy == pytest.approx(bare.robust_accuracy, abs=0.01)
+
+
+def test_noise_behind_a_label_is_noticed_and_the_scored_points_are_returned():
+    x, y = rows_for(model := linear_model(classes=2), rows=20)
+    noisy = Wrapped(model, after=lambda z: (z + 0.3 * torch.randn_like(z)).argmax(1))
+
+    result = bl.evaluate(noisy, (x, y), eps=0.03)
+
+    again = torch.stack([noisy(result.adversarial) == y for _ in range(500)]).float().mean()
+    assert "random-model" in {finding.kind for finding in result.findings}
+    assert result.robust_accuracy == pytest.approx(again.item(), abs=0.02)
+
+
+def test_distance_on_a_random_model_is_to_its_mean_boundary():
+    x, y = rows_for(model := linear_model(classes=2), rows=10)
+    noisy = Wrapped(model, after=lambda z: z + 0.05 * torch.randn_like(z))
+    ratio = bl.distance(noisy, (x, y)).distance / true_distance(model, x, y, "l2")
+    assert ratio.min() > 0.97
+    assert ratio.median() < 1.15
 
 
 def test_one_lucky_draw_is_no_break():

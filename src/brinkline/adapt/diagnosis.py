@@ -13,6 +13,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from brinkline.adapt.remedy import Bridge, Remedy, Tap
 from brinkline.adapt.watching import Place, Visit
+from brinkline.core.history import LeadsTo
 from brinkline.core.norms import EUCLIDEAN
 from brinkline.inputs.borrowing import own_process_state
 
@@ -63,6 +64,7 @@ def diagnose(remedy: Remedy, x: Tensor, moved: Tensor) -> Diagnosis:
     symptoms: dict[Place, Symptom] = {}
     bridges, gaps, loose, was_cut = {}, {}, {}, False
     places = list(changes)
+    detached = next(iter(places), None)  # what leaves torch is detached first
     for before, (place, change) in zip([None, *places], changes.items(), strict=False):
         was_cut |= change.was_cut
         blamed = _blame(place, changes, was_cut)
@@ -72,10 +74,11 @@ def diagnose(remedy: Remedy, x: Tensor, moved: Tensor) -> Diagnosis:
             if not symptoms.keys() & places[places.index(source) + 1 : places.index(place)]:
                 symptoms[place] = symptom
             bridges[place] = _bridge(place, source, cosine, changes)
-        elif change.was_cut and before is not None:
-            symptoms[place], gaps[place] = Symptom.MISSING, [*dict.fromkeys([before, places[0]])]
+        elif change.was_cut and before and detached:
+            symptoms[place], gaps[place] = Symptom.MISSING, [*dict.fromkeys([detached, before])]
             for cosine, source in _followed(place, changes, _FAINTLY)[:1]:
                 loose[place] = _bridge(place, source, cosine, changes)
+        detached = place if change.was_cut and place in bridges else detached
     answer = logits.argmax(1)
     # What the model would have said on a row that it rejects is not known.
     answered = answer != (-1 if remedy.reject is None else remedy.reject % logits.shape[1])
@@ -114,6 +117,14 @@ def _compare(remedy: Remedy, x: Tensor, moved: Tensor) -> tuple[dict[Place, _Cha
     others: dict[Place, Tensor] = {}
     changes: dict[Place, _Change] = {}
     room = _MOST_BYTES
+    # A history that leads only to weights does not count.
+    starts: dict[int, Tensor] = {}
+    is_live = LeadsTo(lambda leaf: id(leaf) in starts)
+
+    def started(tensor: Tensor) -> Tensor:
+        leaf = tensor.detach().clone().requires_grad_()
+        starts[id(leaf)] = leaf
+        return leaf.clone()
 
     def remember(place: Place, tensor: Tensor) -> Tensor:
         nonlocal room
@@ -123,14 +134,14 @@ def _compare(remedy: Remedy, x: Tensor, moved: Tensor) -> tuple[dict[Place, _Cha
         return tensor
 
     def compare(place: Place, tensor: Tensor) -> Tensor:
-        values, was_cut = tensor.detach(), not tensor.requires_grad
+        values = tensor.detach()
         other = others.pop(place, values)
         difference = (other - values).nan_to_num(0, 0, 0).reshape(1, -1)
         if not difference.any():
             return tensor
-        if was_cut:
+        if was_cut := not is_live(tensor):
             # A fresh graph from here on, so that one cut does not condemn all that follows.
-            tensor = tensor.detach().requires_grad_().clone()
+            tensor = started(tensor)
         direction = EUCLIDEAN.steepest(difference)[0]
         changes[place] = _Change(
             direction,
@@ -142,14 +153,13 @@ def _compare(remedy: Remedy, x: Tensor, moved: Tensor) -> tuple[dict[Place, _Cha
         )
         return tensor
 
-    moved_logits = _look(remedy, moved, remember)
-    return changes, torch.cat([_look(remedy, x, compare), moved_logits])
+    def look(x: Tensor, visit: Visit) -> Tensor:
+        # A random model makes the same draws both times.
+        with own_process_state(0), torch.enable_grad():
+            return remedy.watched(started(x), visit).detach()
 
-
-def _look(remedy: Remedy, x: Tensor, visit: Visit) -> Tensor:
-    # A random model makes the same draws both times.
-    with own_process_state(0), torch.enable_grad():
-        return remedy.watched(x.clone().requires_grad_().clone(), visit).detach()
+    moved_logits = look(moved, remember)
+    return changes, torch.cat([look(x, compare), moved_logits])
 
 
 def _followed(

@@ -25,10 +25,10 @@ class Lesson:
     below: float  # only steps whose bridge has a lower fit than this are learned
     most_steps: int
     batch_rows: int
-    is_dear: bool = False  # takes thousands of passes
 
 
-LESSONS = (Lesson(local_families, 0.95, 32, 16), Lesson(dense_family, 0.6, 1, 128, is_dear=True))
+# A dense fit takes thousands of passes, so it is the last resort.
+LESSONS = (Lesson(local_families, 0.95, 32, 16), Lesson(dense_family, 0.6, 2, 128))
 
 
 def with_stand_ins(

@@ -36,7 +36,8 @@ def locate(remedy: Remedy, x: Tensor) -> Layers:
         if event is Event.NO_GRAD and any(map(_is_our_speed_up, _frames())):
             return
         # A custom function is found out only later, when its output is used.
-        latest = makers[id(output)][1] if event is Event.CUSTOM_BACKWARD else _running_layer(paths)
+        is_late = event is Event.CUSTOM_BACKWARD and output is not None
+        latest = makers[id(output)][1] if is_late else _running_layer(paths)
         makers.setdefault(id(output), (output, latest))
         layers.events.setdefault(event, latest)
 

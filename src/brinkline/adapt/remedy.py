@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from brinkline.adapt.stand_ins import StandIn
 from brinkline.adapt.watching import Operations, Place, Submodules, Visit, Watcher
 from brinkline.core.graft import graft
-from brinkline.core.model import Forward
 from brinkline.inputs.classifier import Logits
 
 
@@ -16,11 +16,12 @@ class Bridge:
     """BPDA: differentiate a tensor as a multiple, or a learned function, of an earlier one."""
 
     source: Place
-    through: float | Forward
+    through: float | StandIn
     fit: float  # the cosine between the tensor's changes and those that the bridge predicts
 
-    def twin(self, source: Tensor) -> Tensor:
-        return self.through(source) if callable(self.through) else source * self.through
+    def twin(self, source: Tensor, target: Tensor) -> Tensor:
+        through = self.through
+        return through(source, target) if callable(through) else (source * through).to(target)
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,7 @@ class Remedy:
         def visit(place: Place, tensor: Tensor) -> Tensor:
             bridge = self.bridges.get(place)
             if bridge is not None and bridge.source in kept:
-                twin = bridge.twin(kept[bridge.source])
-                tensor = graft(tensor, twin.reshape(tensor.shape).to(tensor))
+                tensor = graft(tensor, bridge.twin(kept[bridge.source], tensor))
             if place in wanted:
                 kept[place] = tensor.clone()  # the model may go on to overwrite it
             return tensor

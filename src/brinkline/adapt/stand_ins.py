@@ -53,6 +53,14 @@ class Dense(Family):
         return source.flatten(1) @ weights
 
 
+class Softmax(Dense):
+    """A linear head whose logits stay hidden."""
+
+    def outputs(self, target: Tensor) -> Tensor:
+        logs = target.clamp_min(1e-30).log()
+        return logs - logs.mean(1, keepdim=True)
+
+
 class _Knots:
     def __init__(self, source: Tensor) -> None:
         values = _thinned(source.flatten())
@@ -157,7 +165,10 @@ def local_families(source: Tensor, target: Tensor) -> Iterator[Family]:
 def dense_family(source: Tensor, target: Tensor) -> Iterator[Family]:
     width, outputs = source[0].numel(), target[0].numel()
     if len(source) == len(target) and width <= _MOST_FEATURES and width * outputs <= _MOST_WEIGHTS:
-        yield Dense(source)
+        are_shares = (
+            target.ndim == 2 and (target >= 0).all() and (target.sum(1) - 1).abs().max() < 1e-3
+        )
+        yield Softmax(source) if are_shares else Dense(source)
 
 
 @dataclass(frozen=True, eq=False)
@@ -165,8 +176,11 @@ class StandIn:
     family: Family
     weights: Tensor
 
-    def __call__(self, source: Tensor) -> Tensor:
-        return self.family.apply(source.to(self.weights), self.weights)
+    def __call__(self, source: Tensor, target: Tensor) -> Tensor:
+        twin = self.family.apply(source.to(self.weights), self.weights).reshape_as(target)
+        if isinstance(self.family, Softmax):
+            twin = target.detach() * (twin - (target.detach() * twin).sum(1, keepdim=True))
+        return twin.to(target)
 
 
 class Fit:
@@ -196,8 +210,8 @@ class Fit:
         self, sources: tuple[Tensor, Tensor], targets: tuple[Tensor, Tensor]
     ) -> tuple[Tensor, Tensor]:
         first, second = map(self.family.features, sources)
-        outputs = self.family.outputs(targets[1] - targets[0])
-        return (second - first).nan_to_num_(0, 0, 0), outputs.nan_to_num(0, 0, 0)
+        before, after = map(self.family.outputs, targets)
+        return (second - first).nan_to_num_(0, 0, 0), (after - before).nan_to_num_(0, 0, 0)
 
 
 def _by_pixel(images: Tensor) -> Tensor:

@@ -135,6 +135,10 @@ class _EveryOperation(TorchFunctionMode):
             leaving = self.watcher(args[0]).detach()
             self.observe(Event.OPERATION, None)
             return func(leaving, *args[1:], **kwargs)
+        if func is Tensor.register_hook:
+            self.observe(Event.CUSTOM_BACKWARD, None)
+            if self.eyes.overrules_backward:
+                return func(torch.zeros((), requires_grad=True), *args[1:], **kwargs)
         is_attribute = getattr(func, "__name__", "") in ("__get__", "__set__")
         tensors = any(isinstance(leaf, Tensor) for leaf in tree_leaves((args, kwargs)))
         if is_attribute or func in _READ_NO_VALUES or not tensors:

@@ -81,7 +81,8 @@ class Adaptive:
             return has_flat_rows(judge) or gradients_mislead(judge)
         lessons = race(judge, self.effort)
         self.rugged |= lessons.rugged
-        return lessons.gradients_failed
+        # A gradient that misses only some paths still beats queries.
+        return lessons.gradients_failed or (self.mended.has_gaps and gradients_mislead(judge))
 
     def _seek_accepted_errors(self, judge: Judge, blind: Model) -> None:
         """Once a detector takes over the margin, the race's first steps say little."""
@@ -144,7 +145,6 @@ class Adaptive:
                 f"chance of a right answer over up to {FRESH_DRAWS} fresh draws."
             )
             findings.append(Finding("random-model", message + ("" if findings else moved)))
-        findings += [_RUGGED] * self.rugged
         if self.misled and any((robust > 0).any() for _, robust in self.chances):
             seen = "" if mended.done else mended.seen
             seen = seen or ("" if findings else input_symptom(self._own(), probed.x, probed.goal))
@@ -157,7 +157,7 @@ class Adaptive:
         elif self.signs:
             message = "On a sample of the rows, the search showed none of the five warning signs."
             findings.append(Finding("checks-passed", message))
-        return findings
+        return findings + [_RUGGED] * (self.rugged and not self.misled)
 
     def _moved(self) -> str:
         if self.plain is None:

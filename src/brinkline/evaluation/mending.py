@@ -29,6 +29,7 @@ class Mended:
     seen: str = ""  # the faults, in words
     done: str = ""  # the remedy, in words; empty if none helped
     is_rough: bool = False  # the remedy rests on a poor stand-in
+    has_gaps: bool = False  # something that moves with the input still has no gradient
     innermost: Model | None = None  # gives the first class scores that the model computes
 
 
@@ -52,7 +53,8 @@ def mend(setting: Setting) -> Mended:
         inner = [Model(r, plain.meter) for r in trial.remedies if r.tap and not r.bridges]
         if setting.logits.reader.form is Form.PROBABILITIES and not setting.is_random:
             plain = next((tap for tap in inner if _same_up_to_scale(tap, plain, pilot.x)), plain)
-        return Mended([plain], what_was_seen(examinations, None, x), innermost=innermost)
+        seen = what_was_seen(examinations, None, x)
+        return Mended([plain], seen, has_gaps=bool(seen), innermost=innermost)
     # The trial is too small to rank close rivals. Equal progress means the same gradient.
     rivals = [
         (remedy, made)
@@ -69,6 +71,8 @@ def mend(setting: Setting) -> Mended:
         what_was_seen(examinations, best, x),
         what_was_done(best),
         is_rough=min(learned, default=1) < _FAITHFUL,
+        # A gap before the last bridge, or after a tap, may lie on a path that the remedy avoids.
+        has_gaps=bool(gaps and not best.bridges and not best.tap),
         innermost=innermost,
     )
 
@@ -91,13 +95,11 @@ def _scored_remedies(
         if not (is_tangled and scored and _simplest_of_best(scored)[1] > 2 * baseline):
             scored.append((remedy, trial.progress(Model(remedy, meter))))
     best, progress = _simplest_of_best(scored)
-    # With no progress at all, the remedy that mends most is the one to build on.
-    start = best if progress else trial.remedies[-1]
+    # Build on the remedy that mends most: a bridge may pay only once a later gap is filled.
+    equals = [r for r, made in scored if r.eyes is best.eyes and made * _CLEAR_GAIN >= progress]
+    start = max(equals, key=lambda remedy: len(remedy.bridges)) if progress else trial.remedies[-1]
     gaps = _examination_of(start, examinations).diagnosis.gaps
     for lesson in LESSONS:
-        # A gap beside a path that works is most often a mask or a statistic.
-        if lesson.is_dear and _simplest_of_best(scored)[1]:
-            gaps = {}
         with suppress(InputError, RuntimeError):
             batches = noisy_batches(pilot, min(lesson.batch_rows, meter.batch_size))
             learned = with_stand_ins(start, gaps, batches, lesson)

@@ -30,8 +30,8 @@ class Trial:
         # One member of an ensemble ranks most rows as the whole does, but not those that count.
         taps = self._faithful([remedy for remedy in remedies if remedy.tap])
         self.remedies = [r for r in remedies if r.tap is None or r in taps] or remedies[:1]
-        # The outermost scores that are not saturated.
-        views: list[Forward] = [logits, *taps]
+        # The innermost scores that are not saturated: later layers may distort the margin.
+        views: list[Forward] = [*reversed(taps), logits]
         sound = (view for view in views if not _are_saturated(self._scores(view, pilot.x)))
         self.yardstick = next(sound, None)
         self.start = self._lead(pilot.x)

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
 from brinkline.core.graft import graft
+from brinkline.core.history import LeadsTo
 from brinkline.core.model import Model
 from brinkline.core.rows import per_row
 from brinkline.search.scripted import with_relu_slopes
@@ -49,16 +49,15 @@ class _Softened(TorchFunctionMode):
     def __init__(self, softness: Tensor, x: Tensor) -> None:
         super().__init__()
         self.softness = softness
-        # Per autograd node, whether it leads to a variable of the model's own; None if it has none.
-        self.is_inner: dict[Any, bool] | None = None
-        self.input = x
+        self.has_variables = False
+        self.is_inner = LeadsTo(lambda leaf: leaf is not x and not isinstance(leaf, nn.Parameter))
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if self.is_inner is None and (func in _NEW_VARIABLES or kwargs.get("requires_grad")):
-            self.is_inner = {}
+        if func in _NEW_VARIABLES or kwargs.get("requires_grad"):
+            self.has_variables = True
         if func is torch.max and len(args) == 2 and isinstance(args[1], Tensor):
             func = torch.maximum
         if func is F.max_pool2d and self._applies(args, kwargs):
@@ -103,25 +102,8 @@ class _Softened(TorchFunctionMode):
         others = (*args[1:], *kwargs.values())
         if any(isinstance(other, Tensor) and other.requires_grad for other in others):
             return False
-        return self._holds_rows(args[0]) and not self._is_inner(args[0])
-
-    def _is_inner(self, z: Tensor) -> bool:
-        """A model that optimises something in its forward pass needs its true slopes for that."""
-        known = self.is_inner
-        if known is None:
-            return False
-        last = get_gradient_edge(z).node
-        waiting = [last]
-        while waiting:
-            parents = [parent for parent, _ in waiting[-1].next_functions if parent is not None]
-            if unknown := [parent for parent in parents if parent not in known]:
-                waiting += unknown
-                continue
-            node = waiting.pop()
-            leaf = getattr(node, "variable", self.input)
-            is_own = leaf is not self.input and not isinstance(leaf, nn.Parameter)
-            known[node] = is_own or any(known[parent] for parent in parents)
-        return known[last]
+        # A model that optimises something in its forward pass needs its true slopes for that.
+        return self._holds_rows(args[0]) and not (self.has_variables and self.is_inner(args[0]))
 
     def _holds_rows(self, z: Tensor) -> bool:
         return z.ndim > 1 and z.shape[0] % self.softness.shape[0] == 0
