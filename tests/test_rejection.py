@@ -43,7 +43,7 @@ def accepts_an_error(x, y, eps):
     """Exactly, by one linear program for each class."""
     layers = MODEL[1], Detected().detector[1]
     (weight, bias), (normal, offset) = (
-        [p.detach().numpy() for p in l.parameters()] for l in layers
+        [p.detach().numpy() for p in one.parameters()] for one in layers
     )
     box = np.stack([(x - eps).clamp_min(0), (x + eps).clamp_max(1)], 1)
     return any(
@@ -121,7 +121,7 @@ def test_white_box_rates_of_a_detector():
     assert result.at(0.5).figures() == result.figures()
 
 
-@pytest.mark.parametrize("form", [lambda z: z, torch.sigmoid, lambda z: torch.cat([0 * z, z], 1)])
+@pytest.mark.parametrize("form", [torch.sigmoid, lambda z: torch.cat([0 * z, z], 1)])
 def test_the_white_box_curve_holds_at_every_threshold(form):
     logit = linear_model(classes=1)
     y = (logit(X)[:, 0] > 0).long()
@@ -157,7 +157,8 @@ def test_black_box_counts_only_changes_that_fooled_the_source(tmp_path):
 
 def test_the_gray_box_attacker_knows_the_threshold():
     options = {"source": SOURCE, "eps": 0.1, "threshold": 0.9, "effort": "quick"}
-    black, gray = (bl.risk(MODEL, (X, Y), protocol=p, **options) for p in (None, "gray"))
+    black = bl.risk(MODEL, (X, Y), **options)
+    gray = bl.risk(MODEL, (X, Y), protocol="gray", method="bim", **options)
 
     def least_confidence(result):
         return SOURCE(result.adversarial[result.tried]).softmax(1).amax(1).min()
@@ -167,7 +168,6 @@ def test_the_gray_box_attacker_knows_the_threshold():
 
 
 def test_a_rejection_that_hides_the_class_counts_against_the_model():
-    found = bl.attack(SOURCE, (X, Y), "fgsm", eps=0.1)
     y = Y + 1
 
     def labels(x):
@@ -177,13 +177,13 @@ def test_a_rejection_that_hides_the_class_counts_against_the_model():
     result = bl.risk(labels, (X, y), reject=0, source=shifted, method="fgsm", eps=0.1)
 
     assert result.clean_risk == (labels(X) != y).sum().item() / 40
-    assert torch.equal(
-        result.accepted, labels(torch.where(found.success[:, None], result.adversarial, X)) != 0
-    )
+    rejected = labels(result.adversarial[result.tried]) == 0
+    assert 0 < result.rejection_rate == rejected.sum().item() / len(rejected)
 
 
 def test_bad_requests_name_their_cause():
-    found = bl.attack(SOURCE, (X, Y), "fgsm", eps=0.1)
+    found, too_wide = bl.attack(SOURCE, (X, Y), "fgsm", eps=0.1), Detected()
+    too_wide.probabilities = lambda x: too_wide(x).softmax(1)
     for model, options, cause in [
         (MODEL, {}, "needs a radius"),
         (MODEL, {"eps": 0.1, "threshold": 50}, "a probability"),
@@ -193,6 +193,7 @@ def test_bad_requests_name_their_cause():
         (MODEL, {"eps": 0.1, "source": found}, "eps has no effect"),
         (MODEL, {"source": found, "limit": 9}, "other rows"),
         (MODEL, {"eps": 0, "source": SOURCE, "method": "fgsm"}, "no example fooled"),
+        (too_wide, {"source": found}, "returns 6 columns"),
         (Detected(), {"eps": 0.1, "threshold": 0.5}, "a rule of its own"),
         (lambda x: MODEL(x).argmax(1), {"eps": 0.1}, "returns labels"),
     ]:

@@ -30,6 +30,7 @@ def risk(
     out: shared.Out = None,
     target: shared.Target = None,
     reject: shared.Reject = None,
+    surrogate: shared.Surrogate = None,
     bounds: shared.Bounds = "0,1",
     mean: shared.Mean = None,
     std: shared.Std = None,

@@ -12,7 +12,7 @@ from brinkline.defences.members import InTurn
 from brinkline.inputs.rejection import class_odds, read_threshold
 
 _LEAST_THRESHOLD = 0.5  # no disagreement is more confident
-_UNKNOWN = 1e4  # how far below a member's own classes the others lie
+_CACHED_VALUES, _LEAST_ROWS = 1 << 18, 16
 
 
 def class_subsets(fooling: Tensor, coverage: float = 0.8) -> list[list[int]]:
@@ -76,7 +76,7 @@ class Specialists(nn.Module):
 
     def probabilities(self, x: Tensor) -> Tensor:
         """The vote, before any rejection."""
-        return vote(self.members(x), self.knows)
+        return vote(self._logits(x), self.knows)
 
     def forward(self, x: Tensor) -> Tensor:
         """A score for each class, and zero for "no answer". The largest is the vote's verdict.
@@ -85,20 +85,28 @@ class Specialists(nn.Module):
         hide its weakness from every gradient attack. These scores do neither. A class's is the
         narrowest margin by which it is accepted, or else minus all that it falls short by.
         """
-        logits, knows = self.members(x), self.knows
-        logits = torch.where(knows, logits, logits.detach().amin(2, keepdim=True) - _UNKNOWN)
+        unknown = ~self.knows
+        logits = self._logits(x).masked_fill(unknown, -torch.inf)
         best, second = logits.topk(2).values.unsqueeze(3).unbind(2)
-        leads = (logits - torch.where(logits == best, second, best)).masked_fill(~knows, _UNKNOWN)
+        leads = (logits - torch.where(logits == best, second, best)).masked_fill(unknown, torch.inf)
         # The mean probability of each class, and of all others, among the members that know it.
         odds = class_odds(logits.flatten(0, 1)).view_as(logits)
         given, withheld = (
-            F.logsigmoid(side).masked_fill(~knows, -torch.inf).logsumexp(1)
+            F.logsigmoid(side).masked_fill(unknown, -torch.inf).logsumexp(1)
             for side in (odds, -odds)
         )
         surplus = given - withheld - math.log(self.threshold / (1 - self.threshold))
         margins = torch.cat([leads, surplus[:, None]], 1)
-        narrowest, shortfall = margins.amin(1), margins.masked_fill(margins > 0, 0).sum(1)
-        return F.pad(torch.where(narrowest > 0, narrowest, shortfall), (0, 1))
+        short = margins.signbit()
+        scores = torch.where(short.any(1), margins.masked_fill(~short, 0).sum(1), margins.amin(1))
+        return F.pad(scores, (0, 1))
+
+    def _logits(self, x: Tensor) -> Tensor:
+        # One wide net outgrows a processor's cache on a large batch. Attacks size their own.
+        whole = isinstance(self.members, InTurn) or x.requires_grad or not x.is_cpu
+        rows = _CACHED_VALUES // (math.prod(x.shape[1:]) * len(self.knows))
+        parts = [x] if whole else x.split(max(rows, _LEAST_ROWS))
+        return torch.cat([self.members(part) for part in parts])
 
     def extra_repr(self) -> str:
         return f"members={len(self.subsets)}, threshold={self.threshold}"

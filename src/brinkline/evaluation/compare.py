@@ -114,9 +114,9 @@ def _preview(name: str, model: Any, data: Any, options: dict[str, Any]) -> dict[
 def _other_threat(first: dict[str, Any], second: dict[str, Any]) -> str | None:
     """The reject output and the normalisation belong to the model, so they may differ."""
     one, other = first["details"]["threat"], second["details"]["threat"]
-    for key in ("norm", "eps", "bounds", "targeted"):
-        if one[key] != other[key]:
-            shown = f", {one[key]} against {other[key]}"
+    for key in one | other:
+        if key != "reject" and one.get(key) != other.get(key):
+            shown = f", {one.get(key)} against {other.get(key)}"
             return f"their threat models differ in {key}{shown if len(shown) < 80 else ''}"
     return None
 

@@ -94,7 +94,7 @@ def risk(
             method=made.details["settings"].get("method"),
         )
     result.details["threat"] = threat | {"reject": result.details["threat"]["reject"]}
-    return result if stored else replace(result, cost=result.cost + made.cost)
+    return result if stored is not None else replace(result, cost=result.cost + made.cost)
 
 
 def _check_protocol(protocol: str | None, source: Any) -> None:

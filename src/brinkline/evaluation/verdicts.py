@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from brinkline.core.errors import InputError
 from brinkline.core.model import Model
 from brinkline.core.rows import Rows
 from brinkline.evaluation.setting import Setting
@@ -39,6 +40,11 @@ def verdicts(setting: Setting, points: Tensor, label: Tensor) -> Verdicts:
             points
         )
         classes = [column for column in range(reader.classes) if column != reject]
+        if shares.shape[1] != len(classes):
+            raise InputError(
+                f"the model's method probabilities returns {shares.shape[1]} columns; it must "
+                f"return one for each of its {len(classes)} classes, and none for a rejection"
+            )
         scores[:, classes] = torch.where(accepted[:, None], scores[:, classes], shares.to(scores))
         confidence = shares.amax(1).double()
     else:

@@ -27,7 +27,7 @@ def read_threshold(value: Any) -> float:
 
 def class_odds(logits: Tensor) -> Tensor:
     """Each class's log-odds against all the others. Unlike probabilities, they never saturate."""
-    top = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, logits.argmax(1, True), True)
+    top = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, logits.topk(1).indices, True)
     shares = logits.log_softmax(1)
     others = shares.masked_fill(top | shares.isneginf(), -_FAR)
     return shares - torch.where(top, others.logsumexp(1, True), (-others.exp()).log1p())
