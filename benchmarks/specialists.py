@@ -1,4 +1,4 @@
-"""Time 21 small nets as one wide net, and in turn. The weights do not matter, so none is trained."""
+"""Time 21 small nets as one wide net, and in turn. Weights do not matter, so none is trained."""
 
 import time
 from functools import partial
