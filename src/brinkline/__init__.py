@@ -1,42 +1,18 @@
 """How robust is a classifier, really?"""
 
-from brinkline.adapt.tools import BPDA, EOT, Reparameterised
-from brinkline.core.errors import InputError
-from brinkline.core.findings import Finding
-from brinkline.evaluation.binarization import binarization_test
-from brinkline.evaluation.compare import Comparison, compare
-from brinkline.evaluation.distance import distance
-from brinkline.evaluation.evaluate import evaluate
-from brinkline.evaluation.named import attack
-from brinkline.evaluation.record import VERSION
-from brinkline.evaluation.results import Distances, Found, Result, Risk, load
-from brinkline.evaluation.risk import risk
-from brinkline.evaluation.signs import warning_signs
-from brinkline.inputs.rejection import RejectBelow
-from brinkline.training.folder import load_model
-from brinkline.training.train import train
+from importlib import import_module
+from typing import TYPE_CHECKING
 
-__version__ = VERSION
-__all__ = [
-    "BPDA",
-    "EOT",
-    "Comparison",
-    "Distances",
-    "Finding",
-    "Found",
-    "InputError",
-    "RejectBelow",
-    "Reparameterised",
-    "Result",
-    "Risk",
-    "attack",
-    "binarization_test",
-    "compare",
-    "distance",
-    "evaluate",
-    "load",
-    "load_model",
-    "risk",
-    "train",
-    "warning_signs",
-]
+if TYPE_CHECKING:
+    from brinkline.api import *  # noqa: F403
+else:
+
+    def __getattr__(name):
+        """torch takes seconds to import, and `brinkline --help` does without it."""
+        api = import_module("brinkline.api")
+        if name not in (*api.__all__, "__all__"):
+            raise AttributeError(f"module 'brinkline' has no attribute {name!r}")
+        return getattr(api, name)
+
+    def __dir__():
+        return import_module("brinkline.api").__all__

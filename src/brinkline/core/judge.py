@@ -1,10 +1,16 @@
 """The only place where a break is declared."""
 
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor
 
 from brinkline.core.problem import Problem
 from brinkline.core.rows import group_records, indices
+
+NO_ANSWER = -1
 
 
 class Judge:
@@ -14,6 +20,25 @@ class Judge:
         self.problem = problem
         self.adversarial = problem.x.clone()
         self.distance = problem.x.new_full((len(problem),), torch.inf)
+        # The model's class for each clean row, and for each row of `adversarial`.
+        self.clean_answer = torch.full_like(problem.key, NO_ANSWER)
+        self.answer = self.clean_answer.clone()
+        self.stages: list[tuple[str, int, int, float]] = []  # name, rows broken, passes, seconds
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        """Credit what is broken and spent inside to one method. Stages do not nest."""
+        meter = self.problem.model.meter
+        broken, passes = int(self.success.sum()), meter.forward + meter.backward
+        started = time.perf_counter()
+        try:
+            yield
+        finally:
+            broken, passes = (
+                int(self.success.sum()) - broken,
+                meter.forward + meter.backward - passes,
+            )
+            self.stages.append((name, broken, passes, time.perf_counter() - started))
 
     @property
     def success(self) -> Tensor:
@@ -25,6 +50,8 @@ class Judge:
     def submit_clean(self) -> Tensor:
         """Judge the rows as they are, and return their scores."""
         scores = self._scores(self.problem.x)
+        self.clean_answer = scores.argmax(1).masked_fill_(scores.isnan().any(1), NO_ANSWER)
+        self.answer = torch.where(self.success, self.answer, self.clean_answer)
         self.distance[self.problem.goal.is_met(scores)] = 0
         return scores
 
@@ -36,7 +63,8 @@ class Judge:
         if not points.sum().isfinite():
             points = torch.where(points.isfinite(), points, origin)
         points = threat.admit(origin, points)
-        fools = self.problem.goal.take(rows).is_met(self._scores(points))
+        scores = self._scores(points)
+        fools = self.problem.goal.take(rows).is_met(scores)
         wins = indices(fools)
         if len(wins):
             rows, origin, points = (each.index_select(0, wins) for each in (rows, origin, points))
@@ -45,6 +73,7 @@ class Judge:
             closer = group_records(rows, distance, self.distance)
             self.adversarial.index_copy_(0, rows[closer], points.index_select(0, closer))
             self.distance[rows[closer]] = distance[closer]
+            self.answer[rows[closer]] = scores[wins[closer]].argmax(1)
         return fools
 
     def _scores(self, points: Tensor) -> Tensor:

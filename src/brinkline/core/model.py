@@ -1,6 +1,8 @@
 """A classifier as the rest of the code sees it: scores, gradients and a count of passes."""
 
+import math
 import re
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
@@ -14,6 +16,10 @@ T = TypeVar("T")
 _OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|not enough memory", re.IGNORECASE)
 
 
+class OutOfTime(BaseException):
+    """Ends a search wherever it is. Not an Exception, which searches and models may swallow."""
+
+
 @dataclass
 class Meter:
     """Shared by every view of one model. A pass is one row forward or backward."""
@@ -22,6 +28,7 @@ class Meter:
     forward: int = 0
     backward: int = 0
     nan_outputs: int = 0
+    deadline: float = math.inf  # on the monotonic clock
 
 
 @dataclass
@@ -35,6 +42,8 @@ class Model:
 
     def __call__(self, x: Tensor) -> Tensor:
         """One batch, with history if `x` has any."""
+        if time.monotonic() > self.meter.deadline:
+            raise OutOfTime
         self.meter.forward += len(x) * self.draws
         return self.forward(x)
 

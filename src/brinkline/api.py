@@ -1,0 +1,43 @@
+"""The public names."""
+
+from brinkline.adapt.tools import BPDA, EOT, Reparameterised
+from brinkline.core.errors import InputError
+from brinkline.core.findings import Finding
+from brinkline.evaluation.binarization import binarization_test
+from brinkline.evaluation.compare import Comparison, compare
+from brinkline.evaluation.distance import distance
+from brinkline.evaluation.evaluate import evaluate
+from brinkline.evaluation.named import attack
+from brinkline.evaluation.record import VERSION
+from brinkline.evaluation.results import Distances, Found, Result, Risk, load
+from brinkline.evaluation.risk import risk
+from brinkline.evaluation.signs import warning_signs
+from brinkline.inputs.rejection import RejectBelow
+from brinkline.training.folder import load_model
+from brinkline.training.train import train
+
+__version__ = VERSION
+__all__ = [
+    "BPDA",
+    "EOT",
+    "Comparison",
+    "Distances",
+    "Finding",
+    "Found",
+    "InputError",
+    "RejectBelow",
+    "Reparameterised",
+    "Result",
+    "Risk",
+    "__version__",
+    "attack",
+    "binarization_test",
+    "compare",
+    "distance",
+    "evaluate",
+    "load",
+    "load_model",
+    "risk",
+    "train",
+    "warning_signs",
+]
