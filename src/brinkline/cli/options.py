@@ -1,13 +1,18 @@
-"""The arguments that commands share."""
+"""The options that commands share, each declared once.
 
+So that help is quick, no module of this package imports torch until a command runs.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-import torch
 import typer
 
-from brinkline.core.errors import InputError
-from brinkline.inputs.threat import read_number
+from brinkline.cli.reading import literal, numbers
 
 ModelArgument = Annotated[
     str,
@@ -16,54 +21,84 @@ ModelArgument = Annotated[
         help="file.py:factory, a function that returns the model, or a folder from train.",
     ),
 ]
-DataArgument = Annotated[Path, typer.Argument(metavar="DATA", help="An .npz file with x and y.")]
+DataArgument = Annotated[str, typer.Argument(metavar="DATA", help="An .npz file with x and y.")]
 NORM_HELP = "linf, l2, l1 or l0."
 EPS_HELP = "The radius in the data's units, such as 0.3 or 8/255."
-Target = Annotated[str | None, typer.Option(help="Only reaching this class counts as a break.")]
-Reject = Annotated[int | None, typer.Option(help="The model's class for 'no answer'.")]
-Surrogate = Annotated[
-    str | None, typer.Option(help="A model for the searches to run on. MODEL stays the judge.")
-]
-Bounds = Annotated[str, typer.Option(help="The lowest and highest value of the data.")]
-Mean = Annotated[str | None, typer.Option(help="Subtracted before the model, per channel: a,b,c.")]
-Std = Annotated[str | None, typer.Option(help="Divided by before the model, per channel: a,b,c.")]
-Limit = Annotated[int | None, typer.Option(help="Use only the first rows.")]
-Seed = Annotated[int, typer.Option(help="Runs with one seed give one result.")]
-BatchSize = Annotated[int | None, typer.Option(help="Chosen from the model's size if not given.")]
-Device = Annotated[str | None, typer.Option(help="cpu, cuda, cuda:1 ... A GPU if there is one.")]
-Out = Annotated[Path | None, typer.Option(help="The folder for result.json and the examples.")]
+EFFORT_HELP = "quick, standard or thorough."
 
 
-def common_keywords(given: dict[str, Any]) -> dict[str, Any]:
-    """A command's shared arguments, from its context, as keywords of the library."""
-    keywords = {name: given[name] for name in ("reject", "limit", "seed", "batch_size")}
-    keywords |= {name: _numbers(given[name], f"--{name}") for name in ("bounds", "mean", "std")}
-    keywords["surrogate"] = given.get("surrogate")
-    keywords["device"] = given["device"] or ("cuda" if torch.cuda.is_available() else None)
-    keywords["targets"] = None if given["target"] is None else literal(given["target"])
-    return keywords
+@dataclass(frozen=True)
+class Option:
+    """`--some-name` becomes the library's `some_name=`, and is left out if it is not given."""
+
+    kind: Any  # bool makes a switch
+    help: str
+    metavar: str | None = None
+    read: Callable[[Any, str], Any] | None = None  # takes the value and the flag
+    keyword: str | None = None  # where the library's name is another
 
 
-def method_keywords(arguments: list[str]) -> dict[str, Any]:
-    """`--step-size 1/255 --steps=5` to the method's own keywords."""
-    words = [part for word in arguments for part in word.split("=", 1)]
-    names, values = words[::2], words[1::2]
-    if len(names) != len(values) or not all(name.startswith("--") for name in names):
-        raise InputError(f"write the method's options as --name value, not {' '.join(arguments)!r}")
-    return {n[2:].replace("-", "_"): literal(v) for n, v in zip(names, values, strict=True)}
+Options = dict[str, Option]
+
+DATA: Options = {
+    "bounds": Option(str, "The data's lowest and highest value. 0,1 if not given.", "A,B", numbers),
+    "mean": Option(str, "Subtracted before the model, per channel.", "A,B,C", numbers),
+    "std": Option(str, "Divided by before the model, per channel.", "A,B,C", numbers),
+    "limit": Option(int, "Use only the first rows.", "ROWS"),
+}
+GOAL: Options = {
+    "target": Option(str, "Only reaching this class is a break.", "CLASS", literal, "targets"),
+    "reject": Option(int, "The model's class for 'no answer'.", "CLASS"),
+}
+MACHINE: Options = {
+    "seed": Option(int, "Runs with one seed give one result. 0 if not given."),
+    "batch_size": Option(int, "Chosen from the model's size if not given.", "ROWS"),
+    "device": Option(str, "cpu, cuda, cuda:1 ... A GPU if there is one.", "DEVICE"),
+}
+SEARCH: Options = {
+    "surrogate": Option(str, "A model for the searches to run on. MODEL stays the judge.", "MODEL"),
+}
+OUTPUT: Options = {
+    "out": Option(Path, "The folder for result.json, the examples and report.html.", "DIR"),
+}
+GATE: Options = {
+    "fail_under": Option(
+        float, "Exit with 1 below this accuracy, and with 3 if it cannot be trusted.", "SHARE"
+    ),
+}
+RUN = OUTPUT | GOAL | DATA | SEARCH | MACHINE
 
 
-def literal(text: str) -> bool | int | float | str:
-    if text.lower() in ("true", "false"):
-        return text.lower() == "true"
-    try:
-        number = read_number(text, "")
-    except InputError:
-        return text
-    return int(number) if number.is_integer() else number
+def takes(options: Options) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Adds `options` to a command, whose `**shared` then holds those that were given."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        *own, _ = inspect.signature(command).parameters.values()
+        parameters = own + [_parameter(name, option) for name, option in options.items()]
+
+        @functools.wraps(command)
+        def run(**given: Any) -> None:
+            for name, option in options.items():
+                value = given.pop(name)
+                if value is not None and value is not False:
+                    read = option.read(value, _flag(name)) if option.read else value
+                    given[option.keyword or name] = read
+            command(**given)
+
+        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        run.__annotations__ = {one.name: one.annotation for one in parameters}
+        return run
+
+    return decorate
 
 
-def _numbers(text: str | None, name: str) -> list[float] | None:
-    if text is None:
-        return None
-    return [read_number(part, name) for part in text.strip("()[]").replace(",", " ").split()]
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _parameter(name: str, option: Option) -> inspect.Parameter:
+    kind, default = (bool, False) if option.kind is bool else (option.kind | None, None)
+    declared = typer.Option(_flag(name), help=option.help, metavar=option.metavar)
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, declared]
+    )

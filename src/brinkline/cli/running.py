@@ -1,42 +1,43 @@
-"""What every command does around its call: progress, the summary and saving."""
+"""What every command does around its call: progress, the summary, saving and the gate."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
+import typer
 
-from brinkline.evaluation import storage
-from brinkline.evaluation.results import Stored
-from brinkline.report.summary import summary
+from brinkline.cli import gate
+from brinkline.cli.reading import best_device
 
-R = TypeVar("R", bound=Stored)
+if TYPE_CHECKING:
+    from brinkline.evaluation.results import Stored
+
+R = TypeVar("R", bound="Stored")
 
 
-def run_and_report(call: Callable[..., R], out: Path | None, *arguments: Any, **options: Any) -> R:
+def run_and_report(
+    call: Callable[..., R],
+    *arguments: Any,
+    out: Path | None = None,
+    fail_under: float | None = None,
+    **keywords: Any,
+) -> R:
+    from brinkline.cli.progress import showing_rows
+    from brinkline.evaluation import storage
+    from brinkline.report.summary import summary
+
+    gate.check_gate(fail_under)
     if out is not None:
         storage.prepare(out)  # before the work, so that none is lost to a bad folder
-    with showing_progress() as progress:
-        result = call(*arguments, progress=progress, **options)
+    with showing_rows() as progress:
+        result = call(*arguments, progress=progress, **best_device(keywords))
     print(summary(result))
     if out is not None:
         result.save(out)
         print(f"{'Saved in':<16}{out}")
+    if fail_under is not None:
+        status, message = gate.decide(result, fail_under)
+        print(message, file=sys.stderr)
+        raise typer.Exit(status)
     return result
-
-
-@contextmanager
-def showing_progress() -> Iterator[Callable[[int, int], None]]:
-    console = Console(stderr=True)
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn(), TimeElapsedColumn())
-    with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task("Attacking", total=None)
-
-        def progress(done: int, total: int) -> None:
-            bar.update(task, completed=done, total=total)
-            if done and not console.is_terminal:
-                console.print(f"{done:,} of {total:,} rows", highlight=False)
-
-        yield progress

@@ -1,0 +1,43 @@
+"""Words of the command line to values."""
+
+from typing import Any
+
+from brinkline.core.errors import InputError
+
+
+def number(text: str, flag: str) -> float:
+    from brinkline.inputs.threat import read_number
+
+    return read_number(text, flag)
+
+
+def numbers(text: str, flag: str) -> list[float]:
+    return [number(part, flag) for part in text.strip("()[]").replace(",", " ").split()]
+
+
+def literal(text: str, flag: str = "") -> bool | int | float | str:
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    try:
+        value = number(text, flag)
+    except InputError:
+        return text
+    return int(value) if value.is_integer() else value
+
+
+def method_keywords(arguments: list[str]) -> dict[str, Any]:
+    """`--step-size 1/255 --steps=5` to the method's own keywords."""
+    words = [part for word in arguments for part in word.split("=", 1)]
+    names, values = words[::2], words[1::2]
+    if len(names) != len(values) or not all(name.startswith("--") for name in names):
+        raise InputError(f"write the method's options as --name value, not {' '.join(arguments)!r}")
+    return {n[2:].replace("-", "_"): literal(v) for n, v in zip(names, values, strict=True)}
+
+
+def best_device(keywords: dict[str, Any]) -> dict[str, Any]:
+    """`keywords`, with a GPU if there is one and the user named no device."""
+    import torch
+
+    if keywords.keys() & {"device", "devices"} or not torch.cuda.is_available():
+        return keywords
+    return keywords | {"device": "cuda"}
