@@ -8,6 +8,7 @@ from torch import Tensor
 
 from brinkline.core.errors import InputError
 from brinkline.core.goal import Goal
+from brinkline.inputs.class_names import with_indices
 from brinkline.inputs.data import as_tensor, check_classes, read_classes
 from brinkline.inputs.layout import Layout
 from brinkline.inputs.outputs import Reader
@@ -42,7 +43,14 @@ def read_normalisation(
     return shift, scale
 
 
-def read_goal(y: Tensor, targets: Any, reject: Any, reader: Reader, limit: int | None) -> Goal:
+def read_goal(
+    y: Tensor,
+    targets: Any,
+    reject: Any,
+    reader: Reader,
+    limit: int | None,
+    class_names: list[str] | None = None,
+) -> Goal:
     check_classes(y, reader.classes, "label")
     if reject is not None:
         if not isinstance(reject, Integral) or not -reader.classes <= int(reject) < reader.classes:
@@ -54,9 +62,7 @@ def read_goal(y: Tensor, targets: Any, reject: Any, reader: Reader, limit: int |
             )
     if targets is None:
         return Goal.avoid(y, reader.columns, reject)
-    if isinstance(targets, str):
-        raise InputError(f"the target must be a class index, not {targets!r}")
-    given = as_tensor(targets, "targets")
+    given = as_tensor(with_indices(targets, class_names), "targets")
     target = read_classes(
         given.reshape(1).expand(len(y)) if given.numel() == 1 else given, "target"
     )

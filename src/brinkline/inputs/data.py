@@ -2,10 +2,11 @@
 
 import zipfile
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -14,14 +15,67 @@ from torch.utils.data import DataLoader, Dataset
 
 from brinkline.core.errors import InputError
 from brinkline.core.findings import Finding
+from brinkline.core.model import Model
 from brinkline.core.rows import indices
+
+
+class LazyRows(Protocol):
+    """Rows that are read when asked for. They are finite, and lie in 0..1."""
+
+    @property
+    def shape(self) -> torch.Size: ...
+    @property
+    def dtype(self) -> torch.dtype: ...
+    @property
+    def fingerprint(self) -> str: ...
+    def __len__(self) -> int: ...
+    def __getitem__(self, rows: Tensor | slice) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Data:
+    x: Tensor | LazyRows  # on the CPU, and may share users' memory
+    y: Tensor | None  # None if the rows came without labels: see `own_answers`
+    class_names: list[str] | None = None  # by class index: the model's, or else the data's
+    feature_names: list[str] | None = None
+    row_names: list[str] | None = None
+    # For a photo at its own size: the resize and crop that come before the model.
+    framing: Callable[[Tensor], Tensor] | None = None
+
+
+def open_data(
+    data: Any,
+    network: Any,
+    limit: int | None,
+    dtype: torch.dtype,
+    findings: list[Finding],
+    options: Mapping[str, Any],
+) -> Data:
+    """The first `limit` rows as `dtype`, in the form that `network` declares, if it does."""
+    names = getattr(network, "class_names", None)
+    x, y = _checked(*_as_pair(data, limit), limit, dtype, findings)
+    return Data(x, y, None if names is None else list(names))
 
 
 def read_data(
     data: Any, limit: int | None, dtype: torch.dtype, findings: list[Finding]
 ) -> tuple[Tensor, Tensor]:
-    """The first `limit` rows as `dtype` on the CPU, and their labels. May share users' memory."""
-    raw_x, raw_y = _as_pair(data, limit)
+    """Rows and labels, all in memory."""
+    opened = open_data(data, None, limit, dtype, findings, {})
+    if opened.y is None:
+        raise InputError("the data has no labels")
+    return opened.x[:], opened.y
+
+
+def own_answers(model: Model, x: Tensor | LazyRows, device: torch.device) -> Tensor:
+    """Labels for rows that came without: what `model` says of them."""
+    parts = torch.arange(len(x)).split(model.meter.batch_size)
+    return torch.cat([model.scores(x[rows].to(device)).argmax(1).cpu() for rows in parts])
+
+
+def _checked(
+    raw_x: Any, raw_y: Any, limit: int | None, dtype: torch.dtype, findings: list[Finding]
+) -> tuple[Tensor, Tensor]:
     x, y = as_tensor(raw_x, "x"), as_tensor(raw_y, "y")
     if x.ndim < 2:
         raise InputError(f"x has shape {tuple(x.shape)}; it needs one row per sample, as (n, ...)")

@@ -12,7 +12,7 @@ from torch import nn
 from brinkline.core.errors import InputError
 
 
-def load_model(model: Any) -> Callable[..., Any]:
+def load_model(model: Any, *, weights: Any = None, trust_code: bool = False) -> Callable[..., Any]:
     if isinstance(model, str | PathLike):
         model = _from_factory(str(model))
     if not callable(model):
