@@ -17,7 +17,7 @@ def attack(
     context: typer.Context,
     model: ModelArgument,
     data: DataArgument,
-    method: Annotated[str, typer.Option(help=_METHOD_HELP)],
+    method: Annotated[str | None, typer.Option(help=_METHOD_HELP)] = None,
     eps: Annotated[str | None, typer.Option(help=EPS_HELP)] = None,
     norm: Annotated[str | None, typer.Option(help="The method's usual norm if not given.")] = None,
     **shared: Any,

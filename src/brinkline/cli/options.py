@@ -14,14 +14,15 @@ import typer
 
 from brinkline.cli.reading import literal, numbers
 
-ModelArgument = Annotated[
-    str,
-    typer.Argument(
-        metavar="MODEL",
-        help="file.py:factory, a function that returns the model, or a folder from train.",
-    ),
-]
-DataArgument = Annotated[str, typer.Argument(metavar="DATA", help="An .npz file with x and y.")]
+_MODEL_HELP = (
+    "net.onnx, net.pt2, a TorchScript or scikit-learn file, file.py:factory, timm:NAME, hf:NAME, "
+    "an http(s) address, or a folder from train."
+)
+_DATA_HELP = (
+    "An .npz with x and y, an .npy, a folder of images, one image, a CSV table, mnist or cifar10."
+)
+ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL_HELP)]
+DataArgument = Annotated[str, typer.Argument(metavar="DATA", help=_DATA_HELP)]
 NORM_HELP = "linf, l2, l1 or l0."
 EPS_HELP = "The radius in the data's units, such as 0.3 or 8/255."
 EFFORT_HELP = "quick, standard or thorough."
@@ -46,8 +47,18 @@ DATA: Options = {
     "std": Option(str, "Divided by before the model, per channel.", "A,B,C", numbers),
     "limit": Option(int, "Use only the first rows.", "ROWS"),
 }
+LOADING: Options = {
+    "weights": Option(str, "Weights for file.py:factory: safetensors, or a state dict.", "FILE"),
+    "trust_code": Option(bool, "Let a pickled model file run its code."),
+    "labels": Option(str, "An .npy or CSV of labels, for data that holds none.", "FILE"),
+    "resize": Option(int, "For photos: the shorter side, if the model declares none.", "PIXELS"),
+    "crop": Option(int, "For photos: the side of the central crop after that.", "PIXELS"),
+}
 GOAL: Options = {
-    "target": Option(str, "Only reaching this class is a break.", "CLASS", literal, "targets"),
+    "target": Option(
+        str, "Only this class, by name or number, counts.", "CLASS", literal, "targets"
+    ),
+    "pixels": Option(str, "continuous, or 8bit for real 8-bit images only.", "KIND"),
     "reject": Option(int, "The model's class for 'no answer'.", "CLASS"),
 }
 MACHINE: Options = {
@@ -66,7 +77,7 @@ GATE: Options = {
         float, "Exit with 1 below this accuracy, and with 3 if it cannot be trusted.", "SHARE"
     ),
 }
-RUN = OUTPUT | GOAL | DATA | SEARCH | MACHINE
+RUN = OUTPUT | GOAL | DATA | LOADING | SEARCH | MACHINE
 
 
 def takes(options: Options) -> Callable[[Callable[..., None]], Callable[..., None]]:
