@@ -10,6 +10,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from brinkline.core.errors import InputError
+
 Forward = Callable[[Tensor], Tensor]
 T = TypeVar("T")
 
@@ -29,6 +31,11 @@ class Meter:
     backward: int = 0
     nan_outputs: int = 0
     deadline: float = math.inf  # on the monotonic clock
+    cap: int | None = None  # the most forward passes allowed, when they are paid for
+
+    def affords(self, passes: int) -> bool:
+        """Whether a probe that the run can do without is small beside the cap."""
+        return self.cap is None or 10 * passes <= self.cap
 
 
 @dataclass
@@ -44,7 +51,10 @@ class Model:
         """One batch, with history if `x` has any."""
         if time.monotonic() > self.meter.deadline:
             raise OutOfTime
-        self.meter.forward += len(x) * self.draws
+        passes, cap = self.meter.forward + len(x) * self.draws, self.meter.cap
+        if cap is not None and passes > cap:
+            raise InputError(f"the budget of {cap:,} queries in all is too small; raise queries=")
+        self.meter.forward = passes
         return self.forward(x)
 
     @torch.no_grad()

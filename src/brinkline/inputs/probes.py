@@ -1,15 +1,55 @@
 """Questions put to a model on a few rows, before any budget is spent."""
 
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from brinkline.core import randomness
 from brinkline.core.errors import InputError
-from brinkline.core.model import Model
+from brinkline.core.findings import Finding
+from brinkline.core.model import Meter, Model
 from brinkline.core.threat import Threat
+from brinkline.inputs.classifier import Classifier
+from brinkline.inputs.layout import Layout, find_layout
 
 _SAMPLE_ROWS = 4
 _HALVINGS, _REPEATS = 10, 10
+_BOUNDARY_PASSES = 50  # what the whole search for noise may cost
+
+
+@dataclass(frozen=True)
+class OnArrays:
+    """A function that takes NumPy arrays, as one that takes tensors."""
+
+    function: Callable[..., Any]
+
+    def __call__(self, x: Tensor) -> Any:
+        return self.function(x.detach().cpu().numpy())
+
+
+def find_input(
+    classifier: Classifier, meter: Meter, row: Tensor, findings: list[Finding]
+) -> tuple[Classifier, Layout]:
+    """How the model takes its rows. A function that fails on tensors is given arrays."""
+    try:
+        return classifier, find_layout(Model(classifier, meter), row, findings)
+    except InputError as on_tensors:
+        if isinstance(classifier.network, nn.Module) or is_remote(classifier.network):
+            raise
+        classifier = replace(classifier, network=OnArrays(classifier.network))
+        try:
+            return classifier, find_layout(Model(classifier, meter), row, findings)
+        except InputError as on_arrays:
+            if str(on_arrays) == str(on_tensors):
+                raise
+            raise InputError(f"{on_tensors}. Given a NumPy array, {on_arrays}") from on_tensors
+
+
+def is_remote(network: Any) -> bool:
+    return getattr(network, "is_remote", False) is True
 
 
 def sample_of(x: Tensor) -> Tensor:
@@ -25,11 +65,15 @@ def far_points(sample: Tensor, threat: Threat) -> Tensor:
 
 
 def is_random(model: Model, sample: Tensor, far: Tensor) -> bool:
+    if not model.meter.affords(3 * len(sample)):
+        return False
     first = model.scores(sample)
     if any(_differ(first, model.scores(sample)) for _ in range(2)):
         return True
     # Labels and saturated scores hide noise, except on the boundary between two answers.
     if not (first.sort(1).values.diff() == 0).any() and not (first.amax(1) == 1).any():
+        return False
+    if not model.meter.affords(_BOUNDARY_PASSES):
         return False
     points = torch.cat([sample, far])
     answers = model.scores(points).argmax(1)
@@ -45,7 +89,7 @@ def is_random(model: Model, sample: Tensor, far: Tensor) -> bool:
 
 
 def check_rows_are_independent(model: Model, sample: Tensor, far: Tensor) -> None:
-    if model.meter.batch_size == 1:
+    if model.meter.batch_size == 1 or not model.meter.affords(4):
         return
     beside_itself, beside_other = (
         model.scores(torch.cat([sample[:1], other[:1]]))[:1] for other in (sample, far)
