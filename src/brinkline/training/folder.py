@@ -24,21 +24,27 @@ FORMAT_VERSION = 1
 RECORD, WEIGHTS, CHECKPOINTS = "model.json", "weights.safetensors", "checkpoints"
 
 
-def load_model(model: Any, architecture: Any = None) -> Callable[..., Any]:
+def load_model(
+    model: Any, architecture: Any = None, *, weights: Any = None, trust_code: bool = False
+) -> Callable[..., Any]:
     """Any MODEL of the command line, such as a folder written by `train`, as a callable.
 
     A folder whose structure could not be stored needs its `architecture`: a module, a factory or
     "file.py:factory". "file.py:factory@DIR" names both.
     """
-    if isinstance(model, str) and architecture is None and not is_folder(model):
+    is_address = isinstance(model, str) and "://" in model
+    if isinstance(model, str) and architecture is None and not (is_address or is_folder(model)):
         file, _, rest = model.partition(".py:")
         factory, _, folder = rest.partition("@")
         if folder:
             model, architecture = folder, f"{file}.py:{factory}"
     if architecture is None and not is_folder(model):
-        if isinstance(model, str | PathLike) and ":" not in str(model) and not Path(model).suffix:
+        is_bare = isinstance(model, str | PathLike) and ":" not in str(model)
+        if is_bare and not Path(model).suffix and not Path(model).expanduser().exists():
             raise InputError(f"there is no model folder {model}; or write file.py:factory")
-        return loading.load_model(model)
+        return loading.load_model(model, weights=weights, trust_code=trust_code)
+    if weights is not None:
+        raise InputError(f"the folder {model} holds its own weights, so it takes no others")
     with own_process_state(0):
         return _read(Path(model).expanduser(), architecture)
 
