@@ -146,7 +146,7 @@ def test_dead_units_do_not_hide_a_break(scripted):
 
     model = torch.jit.trace(Gate(), data[0]) if scripted else Gate()
 
-    result = bl.evaluate(model, data, eps=0.1)
+    result = bl.evaluate(model, data, eps=0.1, prove=False)
 
     assert result.robust_accuracy == 0
     assert result.cost.passes < 200 * len(result)

@@ -31,12 +31,14 @@ class WaryJudge(Judge):
             for model, least in ((self.problem.model, 0.5), (self.fresh, _MAJORITY)):
                 if len(left):
                     wanted = self.problem.goal.wanted[rows[left]]
-                    wins = (model.scores(tried) * wanted).sum(1) >= least
-                    left, tried = left[wins], tried[wins]
+                    votes = model.scores(tried) * wanted
+                    wins = votes.sum(1) >= least
+                    left, tried, answer = left[wins], tried[wins], votes[wins].argmax(1)
             if len(left):
                 fools[left] = True
                 distance = threat.norm.size(tried - origin[left])
                 closer = group_records(rows[left], distance, self.distance)
                 self.adversarial[rows[left[closer]]] = tried[closer]
                 self.distance[rows[left[closer]]] = distance[closer]
+                self.answer[rows[left[closer]]] = answer[closer]
         return fools

@@ -81,6 +81,7 @@ class ChanceSearch:
             problem.model.meter.nan_outputs += int(votes.isnan().any(1).sum())
         fooled = (votes.nan_to_num() * wanted).sum(1)
         judge.adversarial = points
+        judge.clean_answer, judge.answer = self.clean_votes.argmax(1), votes.argmax(1)
         size = problem.threat.norm.size(points - problem.x)
         judge.distance = size.masked_fill(fooled < 0.5, torch.inf)
         # Answers that are wrong when clean are not robust, even where the attacker wants others.

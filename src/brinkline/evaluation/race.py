@@ -38,6 +38,7 @@ _NOTABLE_GAIN = 0.01
 
 @dataclass
 class _Search:
+    name: str
     # From its number of steps. A bound method would keep the field alive in a reference cycle.
     rule: Callable[["_Race", int], Rule[Any]]
     steps: tuple[int, ...]  # by round; the last holds for all later rounds
@@ -56,7 +57,8 @@ class Lessons:
 
 
 def race(judge: Judge, effort: Effort) -> Lessons:
-    field = scout(judge, effort.width)
+    with judge.stage("scouting"):
+        field = scout(judge, effort.width)
     return _Race(judge, field, effort).run() if len(field) else Lessons()
 
 
@@ -67,9 +69,9 @@ class _Race:
         self.turns = 0
         self.widening = 0.0  # from 0 on a smooth loss to 1 on a rugged one
         tries = field.gap.new_zeros(3, len(field))
-        self.restart = _Search(_Race._restart, (20, 30, 40, 50, 60), False, tries[0])
-        self.polish = _Search(_Race._polish, (20, 30, 50, 60), True, tries[1])
-        self.square = _Search(_Race._square, (24, 48, 100, 200, 400), True, tries[2])
+        self.restart = _Search("restarts", _Race._restart, (20, 30, 40, 50, 60), False, tries[0])
+        self.polish = _Search("further descents", _Race._polish, (20, 30, 50, 60), True, tries[1])
+        self.square = _Search("Square", _Race._square, (24, 48, 100, 200, 400), True, tries[2])
 
     def run(self) -> Lessons:
         pilot = self._pilot()
@@ -77,9 +79,9 @@ class _Race:
         # On a smooth loss, scouting leaves next to nothing for a restart to break.
         fallen = int(self.judge.success[self.field.row[pilot]].sum())
         self._widen((fallen - 1) / max(len(pilot), _PILOT_ROWS))
-        gradients_failed = queries_beat_gradients(
-            self.judge, self.field.take(pilot).standing(self.judge)
-        )
+        with self.judge.stage("Square"):
+            standing = self.field.take(pilot).standing(self.judge)
+            gradients_failed = queries_beat_gradients(self.judge, standing)
         self.square.reach = 0.25 * self.widening
         self.polish.reach = min(self.restart.reach, _SMOOTH)
         resumers, owed = (self.polish, self.square), 0.0
@@ -190,7 +192,8 @@ class _Race:
         attempt = self.turns << 32 | torch.arange(len(pairs), device=pairs.device)
         start = field.point[pairs] if search.resumes else None
         jobs = Jobs.on(judge.problem, rows, field.aim[pairs], attempt, start)
-        outcome = run(search.rule(self, steps), judge, jobs)
+        with judge.stage(search.name):
+            outcome = run(search.rule(self, steps), judge, jobs)
         self.turns += 1
         # Which job felled a row depends on the batch size, so a fallen row's scores are not used.
         fell = judge.success[rows]

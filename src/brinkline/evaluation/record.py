@@ -4,7 +4,6 @@ import hashlib
 import operator
 import platform
 import time
-from collections.abc import Iterable
 from dataclasses import astuple, dataclass
 from importlib.metadata import version
 from typing import Any
@@ -13,6 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from brinkline.core.findings import Finding
+from brinkline.core.model import Meter
+from brinkline.defences.checkpoint import digest
 from brinkline.evaluation.setting import Setting
 
 VERSION = version("brinkline")
@@ -34,20 +35,38 @@ class Cost:
         return Cost(*map(operator.add, astuple(self), astuple(other)))
 
 
+def spent_on(meter: Meter) -> tuple[int, int, int]:
+    return meter.forward, meter.backward, meter.nan_outputs
+
+
 def closing_record(setting: Setting, **choices: Any) -> dict[str, Any]:
-    """The fields that every kind of result has. `choices` are the call's own settings."""
-    whole, options = setting.whole, setting.options
-    threat, meter, goal = whole.threat, whole.model.meter, whole.goal
-    findings = list(setting.findings)
-    if meter.nan_outputs:
-        message = (
-            f"The model returned NaN for {meter.nan_outputs} allowed points. NaN counts as no "
-            "break, so rows left standing may still get no usable answer."
-        )
-        findings.append(Finding("nan-output", message, casts_doubt=True))
+    """The fields of a result that was not made by `solve`."""
+    forward, backward, nans = spent_on(setting.whole.model.meter)
+    return {
+        "labels": setting.whole.goal.label.clone(),
+        "findings": setting.findings + nan_findings(nans),
+        "cost": Cost(forward, backward, time.perf_counter() - setting.started),
+        "details": run_details(setting, choices),
+    }
+
+
+def nan_findings(count: int) -> list[Finding]:
+    message = (
+        f"The model returned NaN for {count} allowed points. NaN counts as no break, so rows left "
+        "standing may still get no usable answer."
+    )
+    return [Finding("nan-output", message, casts_doubt=True)] * bool(count)
+
+
+def run_details(setting: Setting, choices: dict[str, Any]) -> dict[str, Any]:
+    """`choices` are the call's own settings."""
+    options, threat, goal = setting.options, setting.whole.threat, setting.whole.goal
     if setting.given is not None:
-        choices["surrogate"] = True
-    details = {
+        choices = choices | {"surrogate": True}
+    for name in ("queries", "pixels"):
+        if options.get(name) is not None:
+            choices = choices | {name: options.get(name)}
+    return {
         "threat": {
             "norm": threat.norm.name,
             "eps": _plain(threat.eps),
@@ -66,12 +85,15 @@ def closing_record(setting: Setting, **choices: Any) -> dict[str, Any]:
             "python": platform.python_version(),
         },
         "fingerprints": {
-            "model": _model_fingerprint(setting.network),
-            "data": _fingerprint([whole.x, goal.label]),
+            "model": _weights_fingerprint(setting.network),
+            "structure": _structure_fingerprint(setting.network),
+            "outputs": setting.outputs,
+            "surrogate": _weights_fingerprint(options.get("surrogate")),
+            "data": _data_fingerprint(setting),
+            "targets": digest([goal.target]) if goal.targeted else None,
         },
+        **setting.described,
     }
-    cost = Cost(meter.forward, meter.backward, time.perf_counter() - setting.started)
-    return {"labels": goal.label.clone(), "findings": findings, "cost": cost, "details": details}
 
 
 def _plain(value: Any) -> Any:
@@ -81,20 +103,28 @@ def _plain(value: Any) -> Any:
         return [_plain(item) for item in value]
     if value is None or isinstance(value, int) or (isinstance(value, float) and value - value == 0):
         return value
-    return str(value)
+    return type(value).__name__ if callable(value) else str(value)
 
 
-def _model_fingerprint(network: Any) -> str | None:
+def _weights_fingerprint(network: Any) -> str | None:
+    if isinstance(declared := getattr(network, "fingerprint", None), str):
+        return declared
     if not isinstance(network, nn.Module):
         return None
     tensors = network.state_dict().values()
     dense = (t for t in tensors if isinstance(t, Tensor) and t.layout is torch.strided)
-    return _fingerprint(t.dequantize() if t.is_quantized else t for t in dense)
+    return digest(t.dequantize() if t.is_quantized else t for t in dense)
 
 
-def _fingerprint(tensors: Iterable[Tensor]) -> str:
-    digest = hashlib.sha256()
-    for tensor in tensors:
-        digest.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
-        digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
+def _structure_fingerprint(network: Any) -> str | None:
+    if not isinstance(network, nn.Module):
+        return None
+    layers = [(name, type(layer).__name__) for name, layer in network.named_modules()]
+    return hashlib.sha256(repr(layers).encode()).hexdigest()
+
+
+def _data_fingerprint(setting: Setting) -> str:
+    label = setting.whole.goal.label
+    if setting.source is None:
+        return digest([setting.whole.x, label])
+    return hashlib.sha256(f"{setting.source.fingerprint}{digest([label])}".encode()).hexdigest()

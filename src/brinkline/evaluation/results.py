@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import KW_ONLY, asdict, dataclass, field, replace
 from os import PathLike
 from typing import Any, ClassVar
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from brinkline.core.errors import InputError
 from brinkline.core.findings import Finding
 from brinkline.evaluation import storage
+from brinkline.evaluation.curve import SHARES
 from brinkline.evaluation.record import Cost
 
 _Z_95 = 1.959964
@@ -28,6 +29,13 @@ class Stored:
     findings: list[Finding]
     cost: Cost
     details: dict[str, Any]  # threat model, settings, versions and fingerprints
+    _: KW_ONLY
+    # None in results of format 1, as in those of `risk`.
+    attacked: Tensor | None = None  # false where a time limit came first
+    clean_answer: Tensor | None = None  # the model's class; -1 if it gave none
+    answer: Tensor | None = None  # the same for `adversarial`
+    shown_rows: Tensor | None = None  # a few rows, whose originals are kept for the report
+    shown_clean: Tensor | None = None
     kind: ClassVar[str]
 
     def __len__(self) -> int:
@@ -41,22 +49,32 @@ class Stored:
     def trustworthy(self) -> bool:
         return not any(finding.casts_doubt for finding in self.findings)
 
+    @property
+    def finished(self) -> bool:
+        return self.attacked is None or bool(self.attacked.all())
+
     def figures(self) -> dict[str, Any]:
         """The headline figures, for the top level of result.json."""
         raise NotImplementedError
 
-    def save(self, folder: str | PathLike[str]) -> None:
-        summary = {
+    def as_json(self) -> dict[str, Any]:
+        """What result.json holds."""
+        return {
+            "format_version": storage.FORMAT_VERSION,
             "kind": self.kind,
             "rows": len(self),
             **self.figures(),
             "trustworthy": self.trustworthy,
+            "finished": self.finished,
             "findings": [asdict(finding) for finding in self.findings],
             "cost": asdict(self.cost),
             **self.details,
         }
+
+    def save(self, folder: str | PathLike[str], overwrite: bool = False) -> None:
+        """The result of a different run is replaced only with `overwrite`."""
         arrays = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
-        storage.write(folder, summary, arrays)
+        storage.write(folder, self.as_json(), arrays, "", overwrite)
 
 
 @dataclass(repr=False, eq=False)
@@ -66,7 +84,18 @@ class Result(Stored):
     # The chance of a right answer, clean and under attack: 0 or 1, unless the model is random.
     clean_chance: Tensor
     robust_chance: Tensor
+    _: KW_ONLY
+    proved: Tensor | None = None  # None if no proof was tried or applies
+    # The least share of the radius at which a row was fooled; NaN for rows outside the sample.
+    fooled_at: Tensor | None = None
     kind = "evaluation"
+
+    def __post_init__(self) -> None:
+        if (both := self.certified & self.broken).any():
+            raise RuntimeError(
+                f"row {int(both.nonzero()[0])} is both proved and broken. This is a fault in "
+                "brinkline, and none of this run's proofs can be relied on"
+            )
 
     @property
     def correct(self) -> Tensor:
@@ -79,7 +108,7 @@ class Result(Stored):
 
     @property
     def certified(self) -> Tensor:
-        return torch.zeros_like(self.broken)
+        return torch.zeros_like(self.broken) if self.proved is None else self.proved
 
     @property
     def clean_accuracy(self) -> float:
@@ -100,8 +129,22 @@ class Result(Stored):
 
     @property
     def certified_accuracy(self) -> float | None:
-        """None: no proof method is tried."""
-        return None
+        """What was proved: a lower bound on the truth. None if no proof was tried or applies."""
+        return None if self.proved is None else _share(self.proved)
+
+    @property
+    def curve(self) -> tuple[Tensor, Tensor]:
+        """Radii from 0 to `eps`, and the accuracy that the attacks leave at each.
+
+        With a radius per feature they are shares of it. The inner points come from a shorter
+        search on a sample of the broken rows.
+        """
+        shares, standing = [0.0, 1.0], [1.0, 0.0]
+        if self.fooled_at is not None and len(sample := self.fooled_at[~self.fooled_at.isnan()]):
+            shares[1:1], standing[1:1] = SHARES, [_share(sample > share) for share in SHARES]
+        eps, fallen = self.details["threat"]["eps"], self.clean_accuracy - self.robust_accuracy
+        radii, left = torch.tensor([shares, standing], dtype=torch.float64)
+        return radii * (eps if isinstance(eps, float) else 1), self.robust_accuracy + fallen * left
 
     def figures(self) -> dict[str, Any]:
         names = ("clean_accuracy", "robust_accuracy", "robust_interval", "certified_accuracy")
@@ -133,6 +176,7 @@ class Distances(Found):
     """The smallest change found for each row."""
 
     correct: Tensor  # the model's answer on the clean row is right
+    exact: Tensor | None = field(default=None, kw_only=True)  # the distance is the true minimum
     kind = "distance"
 
     @property
@@ -204,6 +248,10 @@ _KINDS: dict[str, type[Result | Found | Risk]] = {
     cls.kind: cls for cls in (Result, Found, Distances, Risk)
 }
 _DETAILS = ("threat", "mean", "std", "seed", "settings", "device", "versions", "fingerprints")
+_LATER_DETAILS = (
+    *("access", "stages", "command"),
+    *("class_names", "feature_names", "row_names", "categories"),
+)
 
 
 def load(folder: str | PathLike[str]) -> Result | Found | Risk:
@@ -213,7 +261,8 @@ def load(folder: str | PathLike[str]) -> Result | Found | Risk:
         return _KINDS[summary["kind"]](
             findings=[Finding(**finding) for finding in summary["findings"]],
             cost=Cost(**summary["cost"]),
-            details={name: summary[name] for name in _DETAILS},
+            details={name: summary[name] for name in _DETAILS}
+            | {name: summary[name] for name in _LATER_DETAILS if name in summary},
             **arrays,
         )
     except (KeyError, TypeError) as error:

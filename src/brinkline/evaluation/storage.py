@@ -1,35 +1,49 @@
-"""A result's folder: result.json for figures, examples.npz for everything per row."""
+"""A result's folder: result.json for figures, examples.npz for everything per row, and its page."""
 
 import json
+import math
 import os
+import shutil
+import struct
 import tempfile
 import zipfile
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from brinkline.core.errors import InputError
+from brinkline.evaluation.identity import difference
 
-FORMAT_VERSION = 1
-_SUMMARY, _ARRAYS = "result.json", "examples.npz"
+FORMAT_VERSION = 2
+_READABLE = (1, FORMAT_VERSION)  # 2 only adds entries
+_SUMMARY, _ARRAYS, _PAGE = "result.json", "examples.npz", "report.html"
+_MAPPED_BYTES = 1 << 28  # a larger array is read as it is used
+
+
+@contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"cannot write to the folder {folder}: {error.strerror}") from error
 
 
 def prepare(folder: str | PathLike[str]) -> Path:
     """Make the folder, and refuse to overwrite anything but an earlier result."""
     path = Path(folder).expanduser()
-    try:
+    with writing_to(path):
         path.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=path).close()
-    except OSError as error:
-        raise InputError(f"cannot write to the folder {path}: {error.strerror}") from error
-    taken = [name for name in (_SUMMARY, _ARRAYS) if (path / name).exists()]
+    taken = [name for name in (_SUMMARY, _ARRAYS, _PAGE) if (path / name).exists()]
     if taken:
         try:
-            _read_summary(path)
+            read_versioned(path / _SUMMARY, _READABLE)
         except InputError:
             raise InputError(
                 f"{path / taken[0]} is not from this version of brinkline and would be "
@@ -38,19 +52,36 @@ def prepare(folder: str | PathLike[str]) -> Path:
     return path
 
 
-def write(folder: str | PathLike[str], summary: dict[str, Any], arrays: dict[str, Tensor]) -> None:
+def check_same_run(folder: Path, details: dict[str, Any], overwrite: bool) -> None:
+    if overwrite or not holds_result(folder):
+        return
+    if cause := difference(read_versioned(folder / _SUMMARY, _READABLE), details):
+        raise InputError(
+            f"{folder} holds the result of a run that differs in {cause}. Choose another folder, "
+            "or replace that result with overwrite=True (--overwrite)"
+        )
+
+
+def write(
+    folder: str | PathLike[str],
+    summary: dict[str, Any],
+    arrays: dict[str, Tensor],
+    page: str,
+    overwrite: bool,
+) -> None:
     path = prepare(folder)
-    text = json.dumps({"format_version": FORMAT_VERSION, **summary}, indent=2, allow_nan=False)
-    plain: dict[str, Any] = {name: tensor.numpy() for name, tensor in arrays.items()}
-    try:
-        # An earlier result stays whole until both new files are complete.
-        with tempfile.TemporaryDirectory(dir=path) as scratch:
-            np.savez(Path(scratch, _ARRAYS), **plain)
-            Path(scratch, _SUMMARY).write_text(text + "\n", encoding="utf-8")
-            for name in (_ARRAYS, _SUMMARY):
-                os.replace(Path(scratch, name), path / name)
-    except OSError as error:
-        raise InputError(f"cannot write to the folder {path}: {error.strerror}") from error
+    check_same_run(path, summary, overwrite)
+    text = json.dumps(summary, indent=2, allow_nan=False)
+    # An earlier result stays whole until all the new files are complete.
+    with writing_to(path), tempfile.TemporaryDirectory(dir=path) as scratch:
+        with zipfile.ZipFile(Path(scratch, _ARRAYS), "w") as archive:
+            for name, tensor in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    _write_array(member, tensor)
+        Path(scratch, _SUMMARY).write_text(text + "\n", encoding="utf-8")
+        Path(scratch, _PAGE).write_text(page, encoding="utf-8")
+        for name in (_SUMMARY, _ARRAYS, _PAGE):
+            os.replace(Path(scratch, name), path / name)
 
 
 def holds_result(folder: str | PathLike[str]) -> bool:
@@ -59,23 +90,60 @@ def holds_result(folder: str | PathLike[str]) -> bool:
 
 def read(folder: str | PathLike[str]) -> tuple[dict[str, Any], dict[str, Tensor]]:
     path = Path(folder).expanduser()
-    summary = _read_summary(path)
+    summary = read_versioned(path / _SUMMARY, _READABLE)
     try:
-        with np.load(path / _ARRAYS) as arrays:
-            return summary, {name: torch.from_numpy(arrays[name]) for name in arrays.files}
+        with zipfile.ZipFile(path / _ARRAYS) as archive:
+            return summary, {
+                member.filename.removesuffix(".npy"): torch.from_numpy(_read_array(archive, member))
+                for member in archive.infolist()
+            }
     except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
         raise InputError(f"cannot read {path / _ARRAYS}: {error}") from error
 
 
-def _read_summary(folder: Path) -> dict[str, Any]:
+def read_versioned(file: Path, versions: Collection[int]) -> dict[str, Any]:
     try:
-        summary = json.loads((folder / _SUMMARY).read_bytes())
+        content = json.loads(file.read_bytes())
     except (OSError, ValueError) as error:
-        raise InputError(f"cannot read {folder / _SUMMARY}: {error}") from error
-    found = summary.get("format_version") if isinstance(summary, dict) else None
-    if found != FORMAT_VERSION:
+        raise InputError(f"cannot read {file}: {error}") from error
+    found = content.get("format_version") if isinstance(content, dict) else None
+    if found not in versions:
         raise InputError(
-            f"{folder / _SUMMARY} has format version {found}, and this brinkline reads "
-            f"version {FORMAT_VERSION}"
+            f"{file} has format version {found}, and this brinkline reads up to {max(versions)}"
         )
-    return dict(summary)
+    return dict(content)
+
+
+def mapped(file: Path, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """A raw file as a tensor, which takes memory only where it is used."""
+    return torch.from_file(str(file), shared=True, size=math.prod(shape), dtype=dtype).view(shape)
+
+
+def backing_file(tensor: Tensor) -> Path | None:
+    name = tensor.untyped_storage().filename
+    return Path(name) if name and os.path.getsize(name) == tensor.nbytes else None
+
+
+def _write_array(member: IO[bytes], tensor: Tensor) -> None:
+    array, file = tensor.numpy(), backing_file(tensor)
+    if file is None:
+        np.lib.format.write_array(member, array, allow_pickle=False)
+        return
+    # Reading through the map would bring every row into memory.
+    np.lib.format.write_array_header_1_0(member, np.lib.format.header_data_from_array_1_0(array))
+    with file.open("rb") as rows:
+        shutil.copyfileobj(rows, member, 1 << 24)
+
+
+def _read_array(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Any:
+    with archive.open(member) as stream:
+        if member.file_size < _MAPPED_BYTES or member.compress_type != zipfile.ZIP_STORED:
+            return np.lib.format.read_array(stream)
+        np.lib.format.read_magic(stream)
+        shape, fortran, dtype = np.lib.format.read_array_header_1_0(stream)
+        header_bytes = stream.tell()
+    with open(str(archive.filename), "rb") as file:
+        # A zip member's own header is 30 bytes, and ends with the lengths of two more fields.
+        file.seek(member.header_offset + 26)
+        start = member.header_offset + 30 + sum(struct.unpack("<2H", file.read(4))) + header_bytes
+        return np.memmap(file, dtype, "c", start, shape, "F" if fortran else "C")

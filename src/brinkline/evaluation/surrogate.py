@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from brinkline.adapt.tools import EOT
 from brinkline.core.errors import InputError
 from brinkline.core.model import Meter, Model
+from brinkline.inputs.borrowing import on_device
 from brinkline.inputs.classifier import Classifier, Logits, gives_gradients
 from brinkline.inputs.outputs import Form, Reader
 from brinkline.search.cheap_passes import faster_copies, fitting_batch_size, keep_freed_memory
@@ -38,6 +39,14 @@ def build_surrogate(
     return chosen, surrogate
 
 
+def declared_twin(classifier: Classifier, device: torch.device) -> Classifier | None:
+    """A model from outside torch may bring a module that computes the same function."""
+    twin = getattr(classifier.network, "surrogate", None)
+    if isinstance(classifier.network, nn.Module) or not isinstance(twin, nn.Module):
+        return None
+    return classifier.with_network(on_device(twin, device))
+
+
 @dataclass(frozen=True)
 class GivenSurrogate:
     model: Model
@@ -51,8 +60,11 @@ def read_surrogate(
     sample: Tensor,
     reject: int | None,
     batch_size: int | None,
+    access: str,
 ) -> GivenSurrogate:
     """The user's surrogate, with its scores laid out as the model's are."""
+    if is_paid := access != "gradients":
+        meter = Meter(meter.batch_size)  # its passes are no queries
     try:
         reader = Reader.of(Model(classifier, meter).scores(sample), own.reader.classes)
     except InputError as error:
@@ -75,7 +87,8 @@ def read_surrogate(
 
     network = classifier.network
     draws = network.draws if isinstance(network, EOT) else 1
-    is_exact = reader == own.reader and _agrees(classifier, own.classifier, meter, sample)
+    is_exact = not is_paid and reader == own.reader
+    is_exact = is_exact and _agrees(classifier, own.classifier, meter, sample)
     return GivenSurrogate(replace(model, forward=forward, draws=draws), is_exact)
 
 

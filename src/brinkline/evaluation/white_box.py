@@ -9,6 +9,7 @@ from brinkline.core.problem import Problem
 from brinkline.core.rows import indices
 from brinkline.evaluation.adaptive import Adaptive
 from brinkline.evaluation.setting import Setting
+from brinkline.evaluation.solving import solve
 from brinkline.evaluation.verdicts import verdicts
 
 _SURE = 0.99  # an accepted error this confident is not pushed further
@@ -28,9 +29,9 @@ def worst_points(setting: Setting, effort: str) -> Tensor:
         if problem.surrogate.differentiable and not setting.is_random:
             _embolden(setting, problem, judge.adversarial, evaluation.effort.width)
 
-    points, _ = setting.solve(work)
-    setting.findings += evaluation.findings()
-    return points
+    solved = solve(setting, work)
+    setting.findings += solved.findings()
+    return solved.examples()
 
 
 def _embolden(setting: Setting, problem: Problem, points: Tensor, classes: int) -> None:

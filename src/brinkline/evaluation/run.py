@@ -1,0 +1,59 @@
+"""What every entry point does around its work: the folder, the clock and the other processes."""
+
+import functools
+import math
+import time
+from collections.abc import Callable
+from numbers import Real
+from typing import Any, ParamSpec, TypeVar, cast
+
+from brinkline.core.errors import InputError
+from brinkline.evaluation import storage
+from brinkline.evaluation.journal import claimed_folder, discard_journal
+from brinkline.evaluation.keywords import Run
+from brinkline.evaluation.launching import launched_team
+from brinkline.evaluation.results import Stored, load
+
+P = ParamSpec("P")
+R = TypeVar("R", bound=Stored)
+
+
+def entry_point(call: Callable[P, R]) -> Callable[P, R]:
+    """Gives `call` the keywords out, overwrite, time_limit, devices and command."""
+
+    @functools.wraps(call)
+    def running(*arguments: Any, **options: Any) -> R:
+        out, devices = options.pop("out", None), options.pop("devices", None)
+        run = options["run"] = Run(
+            overwrite=bool(options.pop("overwrite", False)),
+            deadline=time.monotonic() + _read_seconds(options.pop("time_limit", None)),
+            command=options.pop("command", None),
+        )
+        with launched_team(running, arguments, options, devices) as run.team:
+            if not run.team.leads:
+                return call(*arguments, **options)
+            with claimed_folder(out) as run.folder:
+                return _kept(call(*arguments, **options), run)
+
+    return running
+
+
+def _kept(result: R, run: Run) -> R:
+    if run.command is not None:
+        result.details["command"] = run.command
+    if run.folder is None:
+        return result
+    result.save(run.folder, overwrite=run.overwrite)
+    if storage.backing_file(result.adversarial) is not None:
+        result = cast(R, load(run.folder))  # its examples must outlive the journal
+    if result.finished:
+        discard_journal(run.folder)
+    return result
+
+
+def _read_seconds(limit: Any) -> float:
+    if limit is None:
+        return math.inf
+    if not isinstance(limit, Real) or not float(limit) > 0:
+        raise InputError(f"time_limit is a number of seconds above zero, not {limit!r}")
+    return float(limit)
