@@ -12,7 +12,8 @@ from torch.optim import Optimizer
 
 from brinkline.core import randomness
 from brinkline.core.errors import InputError
-from brinkline.defences.checkpoint import Checkpoint, digest
+from brinkline.core.files import digest
+from brinkline.defences.checkpoint import Checkpoint
 from brinkline.inputs.borrowing import own_process_state
 
 

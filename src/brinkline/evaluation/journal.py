@@ -18,7 +18,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from brinkline.core.errors import InputError
-from brinkline.defences.checkpoint import write_whole
+from brinkline.core.files import write_whole
 from brinkline.evaluation import storage
 from brinkline.evaluation.identity import difference
 from brinkline.evaluation.parts import Part

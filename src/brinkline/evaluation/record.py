@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from brinkline.core.files import digest
 from brinkline.core.findings import Finding
 from brinkline.core.model import Meter
-from brinkline.defences.checkpoint import digest
 from brinkline.evaluation.setting import Setting
 
 VERSION = version("brinkline")

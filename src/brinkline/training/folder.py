@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from brinkline.core import randomness
 from brinkline.core.errors import InputError
-from brinkline.defences.checkpoint import digest, read_tensors, write_tensors, write_whole
+from brinkline.core.files import digest, read_tensors, write_tensors, write_whole
 from brinkline.inputs import loading
 from brinkline.inputs.borrowing import first_weight, in_eval_mode, on_device, own_process_state
 from brinkline.inputs.classifier import Classifier

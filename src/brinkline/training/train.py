@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from brinkline.core.errors import InputError
-from brinkline.defences.checkpoint import digest
+from brinkline.core.files import digest
 from brinkline.inputs import probes
 from brinkline.inputs.arguments import read_count, read_device
 from brinkline.inputs.borrowing import own_process_state
