@@ -54,7 +54,7 @@ def test_evaluate_prints_and_stores_the_truth(command, tmp_path):
     assert f"Under attack    {standing / 60:.2%} ({standing} of 60)" in text
     assert "radius 8/255" in text
     stored = json.loads((tmp_path / "out/result.json").read_text())
-    assert (stored["format_version"], stored["robust_accuracy"]) == (1, standing / 60)
+    assert (stored["format_version"], stored["robust_accuracy"]) == (2, standing / 60)
     assert (stored["clean_accuracy"], stored["certified_accuracy"]) == (1, None)
     assert stored["threat"]["eps"] == 8 / 255
     loaded, direct = bl.load("out"), bl.evaluate(MODEL, (X, Y), eps=8 / 255)
@@ -115,7 +115,8 @@ def test_bad_input_exits_with_2(command, line, cause):
 
 
 def test_only_an_earlier_result_is_overwritten(command, tmp_path):
-    assert [command(f"{EVALUATE} --out out --limit {rows}")[0] for rows in (9, 5)] == [0, 0]
+    lines = ("--limit 9", "--limit 9", "--limit 5", "--limit 5 --overwrite")
+    assert [command(f"{EVALUATE} --out out {line}")[0] for line in lines] == [0, 0, 2, 0]
     assert len(bl.load("out")) == 5
     (tmp_path / "result.json").write_text('{"mine": 1}')
 

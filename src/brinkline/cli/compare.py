@@ -1,19 +1,32 @@
 """brinkline compare"""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import brinkline as bl
-from brinkline.cli.options import DATA, EFFORT_HELP, EPS_HELP, GOAL, MACHINE, NORM_HELP, takes
+from brinkline.cli.options import (
+    DATA,
+    EFFORT_HELP,
+    EPS_HELP,
+    GOAL,
+    LOADING,
+    MACHINE,
+    NORM_HELP,
+    OUTPUT,
+    takes,
+)
 from brinkline.cli.reading import best_device
+from brinkline.cli.running import typed_command
+from brinkline.cli.streams import output_on_stderr, print_json
 from brinkline.core.errors import InputError
 
 _ENTRIES_HELP = "Models, or folders with result.json. The first is the baseline."
 
 
-@takes(GOAL | DATA | MACHINE)
+@takes({name: OUTPUT[name] for name in ("overwrite", "json")} | GOAL | DATA | LOADING | MACHINE)
 def compare(
     entries: Annotated[list[str], typer.Argument(metavar="MODEL|RESULT...", help=_ENTRIES_HELP)],
     data: Annotated[str | None, typer.Option(help="The rows to evaluate models on.")] = None,
@@ -29,10 +42,11 @@ def compare(
     """
     from brinkline.cli.progress import showing_rows
     from brinkline.evaluation import storage
-    from brinkline.report.comparison import comparison_summary
+    from brinkline.report.comparison import comparison_json, comparison_summary
 
-    if data is None and entries[-1].lower().endswith(".npz"):
+    if data is None and _is_data(entries[-1]):
         *entries, data = entries  # as in every other command
+    json, overwrite = shared.pop("json", False), shared.pop("overwrite", False)
     keywords = shared | {"eps": eps, "norm": norm, "effort": effort}
     if data is not None:
         keywords = best_device(keywords)
@@ -41,9 +55,19 @@ def compare(
         if any(place.expanduser().resolve() == Path(e).expanduser().resolve() for e in entries):
             raise InputError(f"{place} is being compared and would be overwritten; change --out")
         storage.prepare(place)
-    with showing_rows() as progress:
-        comparison = bl.compare(entries, data, progress=progress, **keywords)
-    print(comparison_summary(comparison))
-    for place, (name, result) in zip(places, comparison.results.items(), strict=False):
-        result.save(place)
-        print(f"Saved {name} in {place}")
+    with output_on_stderr() if json else nullcontext():
+        with showing_rows() as progress:
+            comparison = bl.compare(entries, data, progress=progress, **keywords)
+        print(comparison_summary(comparison))
+        for place, (name, result) in zip(places, comparison.results.items(), strict=False):
+            result.details.setdefault("command", typed_command.get(None))
+            result.save(place, overwrite)
+            print(f"Saved {name} in {place}")
+    if json:
+        print_json(comparison_json(comparison))
+
+
+def _is_data(entry: str) -> bool:
+    """A folder could be a model, a result or images, so images need --data."""
+    is_named = entry in ("mnist", "cifar10") and not Path(entry).exists()
+    return is_named or entry.lower().endswith((".npz", ".npy", ".csv"))

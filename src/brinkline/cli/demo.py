@@ -8,7 +8,7 @@ from brinkline.cli.options import DATA, OUTPUT, takes
 from brinkline.cli.running import run_and_report
 
 
-@takes({"out": OUTPUT["out"], "limit": DATA["limit"]})
+@takes({"out": OUTPUT["out"], "overwrite": OUTPUT["overwrite"], "limit": DATA["limit"]})
 def demo(**shared: Any) -> None:
     """Evaluate three small MNIST nets. Needs no network."""
     from brinkline.demo import assets
@@ -18,12 +18,13 @@ def demo(**shared: Any) -> None:
         ("adversarially-trained", "The same net, trained on attacks", assets.adversarially_trained),
         ("masked", "The undefended net, with its input rounded to 32 greys", assets.masked),
     )
-    out: Path | None = shared.pop("out", None)
+    out: Path | None = shared.get("out")
     print("MNIST test digits, by Yann LeCun, Corinna Cortes and Christopher Burges.")
-    options: dict[str, Any] = {"eps": assets.EPS, **shared}
+    options: dict[str, Any] = {"eps": assets.EPS, "limit": shared.get("limit")}
     for name, title, build in nets:
         print(f"\n{title}")
-        run_and_report(bl.evaluate, build(), assets.DIGITS, out=out and out / name, **options)
+        place = {"out": out and out / name, "overwrite": shared.get("overwrite", False)}
+        run_and_report(bl.evaluate, build(), assets.DIGITS, **place, **options)
     fooled = bl.attack(assets.masked(), assets.DIGITS, "pgd", steps=10, **options).success_rate
     print(f"\nPlain PGD would have reported {1 - fooled:.2%} for that last net.")
     print("For your own: brinkline evaluate model.py:factory data.npz --eps 8/255 --out out")

@@ -1,5 +1,6 @@
 """The release gate, and the exit statuses."""
 
+from dataclasses import dataclass
 from enum import IntEnum
 from typing import TYPE_CHECKING
 
@@ -18,15 +19,34 @@ class Status(IntEnum):
     INTERRUPTED = 130
 
 
-def check_gate(fail_under: float | None) -> None:
-    if fail_under is not None and not 0 <= fail_under <= 1:
-        raise InputError(f"--fail-under is a share from 0 to 1, such as 0.45, not {fail_under:g}")
+@dataclass(frozen=True)
+class Decision:
+    fail_under: float
+    status: Status
+    message: str
 
 
-def decide(result: "Stored", fail_under: float) -> tuple[Status, str]:
-    # Doubt means that the truth may be lower still, so it cannot rescue a failed gate.
-    if result.figures()["robust_accuracy"] < fail_under:
-        return Status.BELOW_GATE, f"Gate failed: accuracy under attack is below {fail_under:.2%}."
+def read_gate(share: float, flag: str) -> float:
+    if not 0 <= share <= 1:
+        raise InputError(f"{flag} is a share from 0 to 1, such as 0.45, not {share:g}")
+    return share
+
+
+def decide(result: "Stored", fail_under: float) -> Decision:
+    """An evaluation is judged by what the attacks left, and `certify` by what was proved."""
+    figures, bar = result.figures(), f"{fail_under * 100:.6g}%"
+    name, figure = "accuracy under attack", figures.get("robust_accuracy")
+    if result.kind == "certify":
+        name, figure = "proved accuracy", figures.get("certified_accuracy") or 0
+    if figure is None:
+        raise InputError(f"--fail-under judges evaluate and certify, not {result.kind}")
+    # Doubt means that the truth may be lower still, so it cannot rescue a failed gate. But proofs
+    # that were cut short might yet have reached it.
+    if figure < fail_under and (result.finished or result.kind != "certify"):
+        return Decision(fail_under, Status.BELOW_GATE, f"Gate failed: {name} is below {bar}.")
+    if not result.finished:
+        return Decision(fail_under, Status.UNTRUSTED, "Gate undecided: the run is unfinished.")
     if not result.trustworthy:
-        return Status.UNTRUSTED, "Gate undecided: the figure cannot be trusted."
-    return Status.DONE, f"Gate passed: accuracy under attack is at least {fail_under:.2%}."
+        message = "Gate undecided: the figure cannot be trusted."
+        return Decision(fail_under, Status.UNTRUSTED, message)
+    return Decision(fail_under, Status.DONE, f"Gate passed: {name} is at least {bar}.")

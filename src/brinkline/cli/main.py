@@ -1,6 +1,8 @@
 """The command's entry point."""
 
+import shlex
 import sys
+import traceback
 from typing import Annotated
 
 import typer
@@ -12,7 +14,9 @@ from brinkline.cli.demo import demo
 from brinkline.cli.distance import distance
 from brinkline.cli.evaluate import evaluate
 from brinkline.cli.gate import Status
+from brinkline.cli.report import report
 from brinkline.cli.risk import risk
+from brinkline.cli.running import typed_command
 from brinkline.cli.train import train
 from brinkline.core.errors import InputError
 
@@ -32,6 +36,7 @@ app.command(context_settings=_WITH_OWN_OPTIONS)(attack)
 app.command(context_settings=_WITH_OWN_OPTIONS)(train)
 app.command(context_settings=_WITH_OWN_OPTIONS)(risk)
 app.command()(compare)
+app.command()(report)
 
 
 def _show_version(asked: bool) -> None:
@@ -50,8 +55,23 @@ def _root(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    typed_command.set(shlex.join(["brinkline", *arguments]))
     try:
         app(arguments, prog_name="brinkline")
     except InputError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(Status.BAD_INPUT)
+    except SystemExit as exit_:
+        if exit_.code == Status.INTERRUPTED:
+            print(_after_interrupt(arguments), file=sys.stderr)
+        raise
+    except Exception:
+        traceback.print_exc()
+        sys.exit(Status.FAULT)
+
+
+def _after_interrupt(arguments: list[str]) -> str:
+    if any(word.partition("=")[0] == "--out" for word in arguments):
+        return "Interrupted. Finished work is kept, and the same command goes on from there."
+    return "Interrupted. With --out DIR, a run keeps its finished work and can resume."

@@ -12,6 +12,7 @@ from typing import Annotated, Any
 
 import typer
 
+from brinkline.cli.gate import read_gate
 from brinkline.cli.reading import literal, numbers
 
 _MODEL_HELP = (
@@ -70,14 +71,22 @@ SEARCH: Options = {
     "surrogate": Option(str, "A model for the searches to run on. MODEL stays the judge.", "MODEL"),
 }
 OUTPUT: Options = {
-    "out": Option(Path, "The folder for result.json, the examples and report.html.", "DIR"),
+    "out": Option(
+        Path, "The folder for result.json, the examples and report.html. Resumes.", "DIR"
+    ),
+    "overwrite": Option(bool, "Replace the result of a different run in that folder."),
+    "json": Option(bool, "Print result.json, and nothing else, on standard output."),
 }
 GATE: Options = {
     "fail_under": Option(
-        float, "Exit with 1 below this accuracy, and with 3 if it cannot be trusted.", "SHARE"
+        float, "Exit with 1 below this accuracy, and 3 if it cannot be trusted.", "SHARE", read_gate
     ),
 }
-RUN = OUTPUT | GOAL | DATA | LOADING | SEARCH | MACHINE
+SCALE: Options = {
+    "time_limit": Option(float, "Stop then, with the bound reached so far.", "SECONDS"),
+    "devices": Option(str, "A worker on each, such as 0,1 or cpu,cpu.", "LIST"),
+}
+RUN = OUTPUT | GOAL | DATA | LOADING | SEARCH | MACHINE | SCALE
 
 
 def takes(options: Options) -> Callable[[Callable[..., None]], Callable[..., None]]:

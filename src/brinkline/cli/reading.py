@@ -1,8 +1,11 @@
 """Words of the command line to values."""
 
+import os
 from typing import Any
 
 from brinkline.core.errors import InputError
+
+_NOT_A_METHODS = {"model", "data", "recipe", "progress", "command", "run", "json", "fail_under"}
 
 
 def number(text: str, flag: str) -> float:
@@ -31,7 +34,19 @@ def method_keywords(arguments: list[str]) -> dict[str, Any]:
     names, values = words[::2], words[1::2]
     if len(names) != len(values) or not all(name.startswith("--") for name in names):
         raise InputError(f"write the method's options as --name value, not {' '.join(arguments)!r}")
-    return {n[2:].replace("-", "_"): literal(v) for n, v in zip(names, values, strict=True)}
+    keywords = {n[2:].replace("-", "_"): literal(v) for n, v in zip(names, values, strict=True)}
+    if taken := keywords.keys() & _NOT_A_METHODS:
+        raise InputError(f"this command has no option --{min(taken).replace('_', '-')}")
+    return keywords
+
+
+def in_team(keywords: dict[str, Any]) -> dict[str, Any]:
+    """`keywords`, joining the other processes if torchrun started this one."""
+    if "RANK" not in os.environ or os.environ.get("WORLD_SIZE", "1") == "1":
+        return keywords
+    if "devices" in keywords:
+        raise InputError("torchrun already gives each process a device, so leave out --devices")
+    return keywords | {"devices": "torchrun"}
 
 
 def best_device(keywords: dict[str, Any]) -> dict[str, Any]:

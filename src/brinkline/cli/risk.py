@@ -5,9 +5,17 @@ from typing import Annotated, Any
 import typer
 
 import brinkline as bl
-from brinkline.cli.options import EFFORT_HELP, EPS_HELP, RUN, DataArgument, ModelArgument, takes
+from brinkline.cli.options import (
+    EFFORT_HELP,
+    EPS_HELP,
+    RUN,
+    SCALE,
+    DataArgument,
+    ModelArgument,
+    takes,
+)
 from brinkline.cli.reading import method_keywords
-from brinkline.cli.running import run_and_report
+from brinkline.cli.running import run_and_report, saving
 
 _THRESHOLD_HELP = "Reject below this top probability, 0.5 if not given. Not with a reject output."
 _SOURCE_HELP = "The model that the examples are made on, or a stored result that holds them."
@@ -15,7 +23,7 @@ _PROTOCOL_HELP = "white; with a source, gray or black."
 _METHOD_HELP = "One attack in place of the strongest."
 
 
-@takes(RUN)
+@takes({name: option for name, option in RUN.items() if name not in SCALE})
 def risk(
     context: typer.Context,
     model: ModelArgument,
@@ -35,4 +43,4 @@ def risk(
     """
     names = ("eps", "norm", "threshold", "source", "protocol", "method", "effort")
     own = {name: context.params[name] for name in names}
-    run_and_report(bl.risk, model, data, **shared | method_keywords(context.args) | own)
+    run_and_report(saving(bl.risk), model, data, **shared | method_keywords(context.args) | own)

@@ -1,43 +1,78 @@
-"""What every command does around its call: progress, the summary, saving and the gate."""
+"""What every command does around its call: progress, the summary, JSON and the gate."""
 
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
+from contextvars import ContextVar
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import typer
 
 from brinkline.cli import gate
-from brinkline.cli.reading import best_device
+from brinkline.cli.reading import best_device, in_team
+from brinkline.cli.streams import output_on_stderr, print_json
 
 if TYPE_CHECKING:
     from brinkline.evaluation.results import Stored
 
 R = TypeVar("R", bound="Stored")
 
+typed_command: ContextVar[str] = ContextVar("typed_command")
+
 
 def run_and_report(
     call: Callable[..., R],
+    /,
     *arguments: Any,
-    out: Path | None = None,
+    json: bool = False,
     fail_under: float | None = None,
     **keywords: Any,
 ) -> R:
-    from brinkline.cli.progress import showing_rows
-    from brinkline.evaluation import storage
-    from brinkline.report.summary import summary
+    with output_on_stderr() if json else nullcontext():
+        from brinkline.cli.progress import showing_rows
 
-    gate.check_gate(fail_under)
-    if out is not None:
-        storage.prepare(out)  # before the work, so that none is lost to a bad folder
-    with showing_rows() as progress:
-        result = call(*arguments, progress=progress, **best_device(keywords))
-    print(summary(result))
-    if out is not None:
-        result.save(out)
-        print(f"{'Saved in':<16}{out}")
-    if fail_under is not None:
-        status, message = gate.decide(result, fail_under)
-        print(message, file=sys.stderr)
-        raise typer.Exit(status)
+        with showing_rows() as progress:
+            keywords = best_device(in_team(keywords)) | {"command": typed_command.get(None)}
+            result = call(*arguments, progress=progress, **keywords)
+        print_summary(result, keywords.get("out"))
+    conclude(result, json, fail_under)
     return result
+
+
+def saving(call: Callable[..., R]) -> Callable[..., R]:
+    """Gives out=, overwrite= and command= to a call that keeps no journal."""
+
+    def save_after(*arguments: Any, command: str | None, **keywords: Any) -> R:
+        from brinkline.evaluation.storage import prepare
+
+        out, overwrite = keywords.pop("out", None), keywords.pop("overwrite", False)
+        if out is not None:
+            prepare(out)  # before the work, so that none is lost to a bad folder
+        result = call(*arguments, **keywords)
+        result.details["command"] = command
+        if out is not None:
+            result.save(out, overwrite)
+        return result
+
+    return save_after
+
+
+def print_summary(result: "Stored", folder: Path | None) -> None:
+    from brinkline.report.summary import summary, summary_line
+
+    print(summary(result))
+    if folder is not None:
+        print(summary_line("Saved in", folder))
+        print(summary_line("Report", folder / "report.html"))
+
+
+def conclude(result: "Stored", json: bool, fail_under: float | None) -> None:
+    decision = None if fail_under is None else gate.decide(result, fail_under)
+    if json:
+        print_json(result.as_json() | ({"gate": asdict(decision)} if decision else {}))
+    if decision is not None:
+        sys.stdout.flush()  # so that in a log the decision comes last
+        print(decision.message, file=sys.stderr)
+        raise typer.Exit(decision.status)

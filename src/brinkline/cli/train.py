@@ -45,15 +45,15 @@ def train(
     keywords = shared | {"architecture": architecture, "out": out, "batch_size": batch_size}
     keywords |= {"epochs": epochs, "rate": rate}
     own = method_keywords(context.args)
-    if reserved := own.keys() & {"recipe", "data", "progress", "batch_size"}:
-        raise InputError(f"there is no option --{min(reserved)}")
     held_out = None if test is None else _read_test(test, test_limit, data, eps)
     with showing_training(TrainingWarning) as progress:
         bl.train(recipe, data, progress=progress, **threat, **keywords, **own)
     print(f"{'Model':<16}{out}")
     model = f"{architecture}@{out}" if read_record(out.expanduser())["needs_factory"] else str(out)
     if held_out is not None:
-        run_and_report(bl.evaluate, model, held_out, out=out / "evaluation", **threat)
+        run_and_report(
+            bl.evaluate, model, held_out, out=out / "evaluation", overwrite=True, **threat
+        )
         return
     command = ["brinkline", "evaluate", model, "TEST.npz", "--norm", norm, "--eps", eps or "EPS"]
     command += [f"--bounds={context.params['bounds']}"] if "bounds" in threat else []

@@ -1,9 +1,10 @@
 """What the entry points return."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, asdict, dataclass, field, replace
 from os import PathLike
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
@@ -13,6 +14,7 @@ from brinkline.core.errors import InputError
 from brinkline.core.findings import Finding
 from brinkline.evaluation import storage
 from brinkline.evaluation.curve import SHARES
+from brinkline.evaluation.image_files import SavedImages
 from brinkline.evaluation.record import Cost
 
 _Z_95 = 1.959964
@@ -36,6 +38,7 @@ class Stored:
     answer: Tensor | None = None  # the same for `adversarial`
     shown_rows: Tensor | None = None  # a few rows, whose originals are kept for the report
     shown_clean: Tensor | None = None
+    images: Mapping[str, bytes] = field(default_factory=dict)  # PNG files of photos, by name
     kind: ClassVar[str]
 
     def __len__(self) -> int:
@@ -69,12 +72,46 @@ class Stored:
             "findings": [asdict(finding) for finding in self.findings],
             "cost": asdict(self.cost),
             **self.details,
+            **({"images": list(self.images)} if self.images else {}),
         }
 
     def save(self, folder: str | PathLike[str], overwrite: bool = False) -> None:
         """The result of a different run is replaced only with `overwrite`."""
         arrays = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
-        storage.write(folder, self.as_json(), arrays, "", overwrite)
+        storage.write(folder, self.as_json(), arrays, self.images, self.to_html(), overwrite)
+
+    # Reports are a layer above results, and are imported only when one is asked for.
+
+    def to_html(self) -> str:
+        """What report.html holds."""
+        from brinkline.report.page import page
+
+        return page(self)
+
+    def _repr_html_(self) -> str:
+        from brinkline.report.page import notebook_view
+
+        return notebook_view(self)
+
+    def to_csv(self, file: str | PathLike[str] | None = None) -> str:
+        """A line for each row. Like the next two, it also writes `file` if that is given."""
+        return self._export("csv", file)
+
+    def to_markdown(self, file: str | PathLike[str] | None = None) -> str:
+        return self._export("markdown", file)
+
+    def to_latex(self, file: str | PathLike[str] | None = None) -> str:
+        return self._export("latex", file)
+
+    def _export(self, name: str, file: str | PathLike[str] | None) -> str:
+        from brinkline.report.exports import FORMATS
+
+        text = FORMATS[name](self)
+        if file is not None:
+            path = Path(file).expanduser()
+            with storage.writing_to(path.parent):
+                path.write_text(text, encoding="utf-8", errors="replace")
+        return text
 
 
 @dataclass(repr=False, eq=False)
@@ -248,25 +285,24 @@ _KINDS: dict[str, type[Result | Found | Risk]] = {
     cls.kind: cls for cls in (Result, Found, Distances, Risk)
 }
 _DETAILS = ("threat", "mean", "std", "seed", "settings", "device", "versions", "fingerprints")
-_LATER_DETAILS = (
-    *("access", "stages", "command"),
-    *("class_names", "feature_names", "row_names", "categories"),
-)
 
 
 def load(folder: str | PathLike[str]) -> Result | Found | Risk:
     """Read back what `save` wrote."""
     summary, arrays = storage.read(folder)
     try:
-        return _KINDS[summary["kind"]](
+        result = _KINDS[summary["kind"]](
             findings=[Finding(**finding) for finding in summary["findings"]],
             cost=Cost(**summary["cost"]),
-            details={name: summary[name] for name in _DETAILS}
-            | {name: summary[name] for name in _LATER_DETAILS if name in summary},
+            details={name: summary[name] for name in _DETAILS},
+            images=SavedImages(Path(folder).expanduser().absolute(), summary.get("images", ())),
             **arrays,
         )
     except (KeyError, TypeError) as error:
         raise InputError(f"the result in {folder} is damaged: {error!r}") from error
+    derived = result.as_json()
+    result.details |= {name: value for name, value in summary.items() if name not in derived}
+    return result
 
 
 def as_stored(entry: Any) -> Stored | None:

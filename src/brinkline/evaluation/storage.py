@@ -7,7 +7,7 @@ import shutil
 import struct
 import tempfile
 import zipfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
@@ -18,11 +18,12 @@ import torch
 from torch import Tensor
 
 from brinkline.core.errors import InputError
+from brinkline.evaluation import image_files
 from brinkline.evaluation.identity import difference
 
 FORMAT_VERSION = 2
 _READABLE = (1, FORMAT_VERSION)  # 2 only adds entries
-_SUMMARY, _ARRAYS, _PAGE = "result.json", "examples.npz", "report.html"
+_SUMMARY, _ARRAYS, PAGE = "result.json", "examples.npz", "report.html"
 _MAPPED_BYTES = 1 << 28  # a larger array is read as it is used
 
 
@@ -40,7 +41,7 @@ def prepare(folder: str | PathLike[str]) -> Path:
     with writing_to(path):
         path.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=path).close()
-    taken = [name for name in (_SUMMARY, _ARRAYS, _PAGE) if (path / name).exists()]
+    taken = [name for name in (_SUMMARY, _ARRAYS, PAGE) if (path / name).exists()]
     if taken:
         try:
             read_versioned(path / _SUMMARY, _READABLE)
@@ -66,11 +67,14 @@ def write(
     folder: str | PathLike[str],
     summary: dict[str, Any],
     arrays: dict[str, Tensor],
+    images: Mapping[str, bytes],
     page: str,
     overwrite: bool,
 ) -> None:
     path = prepare(folder)
     check_same_run(path, summary, overwrite)
+    earlier = read_versioned(path / _SUMMARY, _READABLE) if holds_result(path) else {}
+    image_files.check_free(path, images, earlier.get("images", ()))
     text = json.dumps(summary, indent=2, allow_nan=False)
     # An earlier result stays whole until all the new files are complete.
     with writing_to(path), tempfile.TemporaryDirectory(dir=path) as scratch:
@@ -79,9 +83,22 @@ def write(
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     _write_array(member, tensor)
         Path(scratch, _SUMMARY).write_text(text + "\n", encoding="utf-8")
-        Path(scratch, _PAGE).write_text(page, encoding="utf-8")
-        for name in (_SUMMARY, _ARRAYS, _PAGE):
+        image_files.stage(Path(scratch), images)
+        _stage_page(scratch, page)
+        for name in (_SUMMARY, _ARRAYS, PAGE):
             os.replace(Path(scratch, name), path / name)
+        image_files.move_in(Path(scratch), path, images, earlier.get("images", ()))
+
+
+def write_page(folder: Path, page: str) -> None:
+    with writing_to(folder), tempfile.TemporaryDirectory(dir=folder) as scratch:
+        os.replace(_stage_page(scratch, page), folder / PAGE)
+
+
+def _stage_page(scratch: str, page: str) -> Path:
+    # A file name that is not valid Unicode must not cost the result.
+    Path(scratch, PAGE).write_text(page, encoding="utf-8", errors="replace")
+    return Path(scratch, PAGE)
 
 
 def holds_result(folder: str | PathLike[str]) -> bool:

@@ -1,9 +1,12 @@
 """A comparison as a table."""
 
+from dataclasses import asdict
+from typing import Any
+
 from brinkline.evaluation.compare import Comparison
 from brinkline.evaluation.paired import Difference
-from brinkline.report.summary import threat_in_words
 from brinkline.report.table import table
+from brinkline.report.words import threat_in_words
 
 
 def comparison_summary(comparison: Comparison) -> str:
@@ -30,6 +33,21 @@ def comparison_summary(comparison: Comparison) -> str:
     ]
     title = f"{threat_in_words(results[baseline])}, {len(results[baseline]):,} rows"
     return "\n".join([title, table(lines), *notes])
+
+
+def comparison_json(comparison: Comparison) -> dict[str, Any]:
+    others = [name for name in comparison.results if name != comparison.baseline]
+    return {
+        "baseline": comparison.baseline,
+        "results": {name: result.as_json() for name, result in comparison.results.items()},
+        "differences": {
+            name: {
+                "clean": asdict(comparison.difference(name, of="clean")),
+                "robust": asdict(comparison.difference(name, of="robust")),
+            }
+            for name in others
+        },
+    }
 
 
 def _points(difference: Difference) -> str:

@@ -1,57 +1,89 @@
 """A result in a few lines."""
 
 from brinkline.evaluation.results import Distances, Found, Result, Risk, Stored
+from brinkline.report import words
+from brinkline.report.columns import changed_columns
 from brinkline.report.risk import risk_lines
+from brinkline.report.words import percent
 
-_NORM_NAMES = {"linf": "Linf", "l2": "L2", "l1": "L1", "l0": "L0"}
+_COLUMNS = 5
+
+Lines = list[tuple[str, str]]
 
 
 def summary(result: Stored) -> str:
-    lines = [("Threat", threat_in_words(result))]
+    lines = [("Threat", words.threat_in_words(result))]
+    if words.is_by_queries(result):
+        lines.append(("Access", str(words.access_in_words(result))))
     if isinstance(result, Result):
-        low, high = result.robust_interval
-        lines += [
-            ("Clean accuracy", _count(result.clean_accuracy * len(result), len(result))),
-            ("Under attack", _count(result.robust_accuracy * len(result), len(result))),
-            ("95% interval", f"{low:.2%} to {high:.2%}"),
-        ]
+        lines += _bracket(result)
     if isinstance(result, Found):
-        unchanged = int((result.distance == 0).sum())
-        fooled = _count(int(result.success.sum()), len(result))
-        lines.append(("Fooled", f"{fooled}, {unchanged:,} of them with no change"))
-        changes = result.distance[result.success & (result.distance > 0)]
-        if len(changes):
-            lines.append(("Change", f"mean {changes.mean():.4g}, largest {changes.max():.4g}"))
+        lines += _fooled(result)
     if isinstance(result, Distances):
-        lines += [("Median change", f"{result.median:.4g}"), ("Accuracy", _curve(result))]
+        lines += _distances(result)
     if isinstance(result, Risk):
         lines += risk_lines(result)
-    cost = result.cost
-    passes = f"{cost.passes:,} model passes ({cost.passes / len(result):,.0f} a row)"
-    lines.append(("Cost", f"{cost.seconds:.1f} s, {passes}"))
+    lines += [*_columns(result), ("Cost", words.cost_in_words(result))]
     lines += [("Warning" if f.casts_doubt else "Note", f.message) for f in result.findings]
-    if not result.trustworthy:
+    if not result.finished:
+        lines.append(("Verdict", "Unfinished: this is only the bound reached so far."))
+    elif not result.trustworthy:
         lines.append(("Verdict", "This figure cannot be trusted: see the warnings."))
-    return "\n".join(f"{name:<16}{text}" for name, text in lines)
+    return "\n".join(summary_line(name, text) for name, text in lines)
 
 
-def _count(part: float, whole: int) -> str:
-    return f"{part / whole:.2%} ({part:,.0f} of {whole:,})"
+def summary_line(name: str, text: object) -> str:
+    return f"{name:<16}{words.one_line(str(text))}"
 
 
-def _curve(result: Distances) -> str:
+def _bracket(result: Result) -> Lines:
+    (low, high), proved = result.robust_interval, result.certified_accuracy
+    lines = [
+        ("Clean accuracy", _count(result.clean_accuracy, result)),
+        ("Under attack", _count(result.robust_accuracy, result)),
+        ("95% interval", f"{percent(low, 2)} to {percent(high, 2)}"),
+    ]
+    if proved is None:
+        return lines
+    unknown = int((~result.broken & ~result.certified).sum())
+    bracket = f"exactly {percent(proved, 2)}: every row is broken or proved"
+    if unknown:
+        ends = f"{percent(proved, 2)} and {percent(result.robust_accuracy, 2)}"
+        bracket = f"between {ends}: {words.counted(unknown)} neither broken nor proved"
+    return [*lines, ("Proved", _count(proved, result)), ("Robust accuracy", bracket)]
+
+
+def _fooled(result: Found) -> Lines:
+    unchanged = int((result.distance == 0).sum())
+    fooled = _count(result.success_rate, result)
+    lines = [("Fooled", f"{fooled}, {unchanged:,} of them with no change")]
+    changes = result.distance[result.success & (result.distance > 0)]
+    if len(changes):
+        lines.append(("Change", f"mean {changes.mean():.4g}, largest {changes.max():.4g}"))
+    if len(result) == 1 and (answers := words.answers(result, 0)):
+        lines.append(("Answer", "{}, and after the attack {}".format(*answers)))
+    return lines
+
+
+def _distances(result: Distances) -> Lines:
     radii, accuracies = result.curve
     places = sorted({quarter * (len(radii) - 1) // 4 for quarter in range(5)})
-    return ", ".join(f"{accuracies[place]:.1%} at {radii[place]:.3g}" for place in places)
+    curve = ", ".join(f"{accuracies[place]:.1%} at {radii[place]:.3g}" for place in places)
+    lines = [("Median change", f"{result.median:.4g}"), ("Accuracy", curve)]
+    if result.exact is not None and result.exact.any():
+        lines.append(("Exact", f"for {int(result.exact.sum()):,} of {words.counted(len(result))}"))
+    return lines
 
 
-def threat_in_words(result: Stored) -> str:
-    threat = result.details["threat"]
-    text, eps = _NORM_NAMES.get(threat["norm"], threat["norm"]), threat["eps"]
-    if isinstance(eps, list):
-        text += ", radius per feature"
-    elif eps is not None:
-        levels = eps * 255
-        in_levels = 0 < levels <= 32 and abs(levels - round(levels)) < 1e-6
-        text += f", radius {levels:.0f}/255" if in_levels else f", radius {eps:g}"
-    return f"{text}, {'targeted' if threat['targeted'] else 'untargeted'}"
+def _columns(result: Stored) -> Lines:
+    columns = changed_columns(result)
+    texts = [
+        f"{one.name}: in {percent(one.share, 0)} of the examples, typically by {one.typical}"
+        for one in columns[:_COLUMNS]
+    ]
+    texts += [f"and {len(columns) - _COLUMNS} more"] * (len(columns) > _COLUMNS)
+    return [("" if place else "Columns changed", text) for place, text in enumerate(texts)]
+
+
+def _count(share: float, result: Stored) -> str:
+    return f"{percent(share, 2)} ({share * len(result):,.0f} of {len(result):,})"

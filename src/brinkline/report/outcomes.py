@@ -1,0 +1,94 @@
+"""What became of each row, and the tally for each class."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from brinkline.evaluation.results import Result, Risk, Stored
+from brinkline.report.words import class_name
+
+
+@dataclass(frozen=True)
+class Outcome:
+    tone: str  # how it is drawn: given, broken, open, proved or skipped
+    name: str
+    meaning: str
+    rows: Tensor  # every row has exactly one outcome
+
+    @property
+    def count(self) -> int:
+        return int(self.rows.sum())
+
+
+@dataclass(frozen=True)
+class Tally:
+    name: str
+    rows: int
+    counts: list[int]  # one for each outcome
+
+
+_Rule = tuple[str, str, str, Tensor]
+_UNREACHED = ("skipped", "Unfinished", "The run stopped before these rows had their full search.")
+
+
+def outcomes(result: Stored) -> list[Outcome]:
+    """From the worst to the best. The first rule that holds of a row decides it."""
+    left, found = torch.ones(len(result), dtype=torch.bool), []
+    for tone, name, meaning, holds in _rules(result):
+        found.append(Outcome(tone, name, meaning, left & holds))
+        left = left & ~holds
+    order = ("given", "broken", "skipped", "open", "proved")
+    shown = [one for one in found if one.count or one.tone not in ("given", "skipped")]
+    return sorted(shown, key=lambda one: order.index(one.tone))
+
+
+def _rules(result: Stored) -> list[_Rule]:
+    every = torch.ones(len(result), dtype=torch.bool)
+    unreached = (*_UNREACHED, ~every if result.attacked is None else ~result.attacked)
+    checked = "An example within the threat model was checked on the model itself."
+    if isinstance(result, Result):
+        proved = "No attack within the threat model exists."
+        unknown = "No example was found, and there is no proof. A stronger attack may break them."
+        return [
+            ("given", "Wrong when clean", "The model errs with no attack.", ~result.correct),
+            ("broken", "Broken", checked, result.broken),
+            *[("proved", "Proved", proved, result.certified)] * was_proof_tried(result),
+            unreached,
+            ("open", "Not broken", unknown, every),
+        ]
+    if isinstance(result, Risk):
+        erred = result.accepted & ~result.right
+        return [
+            ("given", "No example", "The source gave no example to try.", ~result.tried),
+            ("broken", "Wrong, accepted", "A wrong answer got past the rejection.", erred),
+            unreached,
+            ("open", "Rejected", "The model gave no answer on the example.", ~result.accepted),
+            ("proved", "Right, accepted", "The model answered the example rightly.", every),
+        ]
+    already = "The clean row already gets the answer that the attack seeks."
+    return [
+        ("given", "No change needed", already, result.distance == 0),
+        ("broken", "Fooled", checked, result.distance.isfinite()),
+        unreached,
+        ("open", "Not fooled", "No example was found. A stronger attack may find one.", every),
+    ]
+
+
+def was_proof_tried(result: Stored) -> bool:
+    return isinstance(result, Result) and result.certified_accuracy is not None
+
+
+def tallies(result: Stored, found: list[Outcome]) -> list[Tally]:
+    """For the classes that have rows, in their own order."""
+    classes, places = result.labels.unique(return_inverse=True)
+    columns = [places[one.rows].bincount(minlength=len(classes)) for one in found]
+    return [
+        Tally(class_name(result, index), sum(counts), counts)
+        for index, counts in zip(classes.tolist(), torch.stack(columns, 1).tolist(), strict=True)
+    ]
+
+
+def weakest_first(classes: list[Tally], found: list[Outcome]) -> list[Tally]:
+    lost = [place for place, one in enumerate(found) if one.tone in ("given", "broken")]
+    return sorted(classes, key=lambda c: (-sum(c.counts[p] for p in lost) / c.rows, -c.rows))

@@ -1,0 +1,129 @@
+"""A result as one plain sentence, with its caveats and headline figures."""
+
+import math
+from dataclasses import dataclass
+
+from brinkline.evaluation.results import Distances, Found, Result, Risk, Stored
+from brinkline.report import words
+from brinkline.report.words import amount, counted, percent
+
+
+@dataclass(frozen=True)
+class Figure:
+    name: str
+    value: str
+    note: str
+
+
+def verdict(result: Stored) -> str:
+    """Doubt comes before the figure, so that the sentence cannot be quoted without it."""
+    if not result.finished:
+        return f"This run is unfinished. So far, {_statement(result)}."
+    if not result.trustworthy:
+        return f"This figure cannot be trusted: {_statement(result)}."
+    statement = _statement(result)
+    return f"{statement[0].upper()}{statement[1:]}."
+
+
+def _statement(result: Stored) -> str:
+    rows = counted(len(result))
+    if isinstance(result, Result):
+        return _bracket(result)
+    if isinstance(result, Risk):
+        return (
+            f"the model accepts a wrong answer on {percent(result.adversarial_risk)} of "
+            f"{counted(int(result.tried.sum()), 'attacked row')}, and errs or needlessly rejects "
+            f"on {percent(result.clean_risk)} of clean ones"
+        )
+    if len(result) == 1:
+        return _single(result)
+    if isinstance(result, Distances) and 0 < result.median < math.inf:
+        size = f"{amount(result.median)} in {words.norm_name(result)}"
+        return f"a change of at most {size} fools the model on half of {rows}"
+    fooled, unchanged = int(result.distance.isfinite().sum()), int((result.distance == 0).sum())
+    unaided = f", {unchanged:,} of them with no change at all" if unchanged else ""
+    return f"the model was fooled on {fooled:,} of {rows}{unaided}"
+
+
+def _bracket(result: Result) -> str:
+    low, high = result.certified_accuracy, result.robust_accuracy
+    share = f"at most {percent(high)}" if high else "none"
+    if low:
+        share = f"between {percent(low)} and {percent(high)}"
+        share = f"exactly {percent(high)}" if low == high else share
+    attack = "a targeted attack" if result.details["threat"]["targeted"] else "attack"
+    return (
+        f"under {attack} the model stays right on {share} of {counted(len(result))}, against "
+        f"{percent(result.clean_accuracy)} when clean"
+    )
+
+
+def _single(result: Stored) -> str:
+    size = float(result.distance[0])
+    if size == math.inf:
+        return "no change was found that fools the model"
+    if size == 0:
+        return "the model is fooled with no change at all"
+    change = f"a change of {words.size_in_words(size)} in {words.norm_name(result)}"
+    if (answers := words.answers(result, 0)) is None:
+        return f"{change} fools the model"
+    return "{} turns the model's answer from “{}” to “{}”".format(change, *answers)
+
+
+def scope(result: Stored) -> str:
+    """What the attacker was allowed, in words that need no norm."""
+    threat = result.details["threat"]
+    eps, norm = threat["eps"], threat["norm"]
+    if eps is None:
+        allowed = f"Changes are measured in {words.norm_name(result)}, with no limit on their size."
+    elif isinstance(eps, list):
+        allowed = f"Each feature has a radius of its own, in {words.norm_name(result)}."
+    else:
+        size = words.size_in_words(eps)
+        allowed = "An attacker may " + {
+            "linf": f"move every input value by up to {size} (Linf).",
+            "l0": f"change up to {size} of the input values freely (L0).",
+            "l0-pixels": f"change up to {size} of the pixels freely (L0).",
+        }.get(norm, f"make any change of length up to {size} ({words.norm_name(result)}).")
+    goal = "Only the target class counts." if threat["targeted"] else "Any wrong class counts."
+    access = f" The attacks saw {words.access_in_words(result)}." * words.is_by_queries(result)
+    return f"{allowed} {goal}{access}"
+
+
+def figures(result: Stored) -> list[Figure]:
+    if isinstance(result, Result):
+        return _accuracies(result)
+    if isinstance(result, Risk):
+        return [
+            Figure("Clean risk", percent(result.clean_risk), "E_D: errors and needless rejections"),
+            Figure("Adversarial risk", percent(result.adversarial_risk), "E_A: errors accepted"),
+            Figure("Rejected", percent(result.rejection_rate), "Of the examples"),
+        ]
+    return _changes(result) if isinstance(result, Found) else []
+
+
+def _accuracies(result: Result) -> list[Figure]:
+    low, high = result.robust_interval
+    interval = f"An upper bound. 95% interval for the sample: {percent(low)} to {percent(high)}"
+    proved = Figure("Proved", "none", "No proof was tried, or none applies")
+    if result.certified_accuracy is not None:
+        proved = Figure("Proved", percent(result.certified_accuracy), "A lower bound")
+    return [
+        Figure("Clean accuracy", percent(result.clean_accuracy), "With no attack"),
+        Figure("Under attack", percent(result.robust_accuracy), interval),
+        proved,
+    ]
+
+
+def _changes(result: Found) -> list[Figure]:
+    norm, sizes = words.norm_name(result), result.distance[result.success & (result.distance > 0)]
+    found = [Figure("Fooled", percent(result.success_rate), "A stronger attack may fool more")]
+    if isinstance(result, Distances):
+        median = amount(result.median) if math.isfinite(result.median) else "not found"
+        found.insert(0, Figure("Clean accuracy", percent(result.accuracy_at(-1)), "With no attack"))
+        found.append(Figure("Median change", median, f"In {norm}, over all rows"))
+    elif len(sizes):
+        mean, largest = (words.size_in_words(float(v)) for v in (sizes.mean(), sizes.max()))
+        found.append(Figure("Mean change", mean, f"In {norm}, over the rows that were changed"))
+        found.append(Figure("Largest change", largest, f"In {norm}"))
+    return found
