@@ -2,7 +2,8 @@
 
 Usage: python scripts/make_demo_assets.py MNIST_TRAIN.npz MNIST_TEST.npz
 
-Both files hold `x` (uint8, n x 1 x 28 x 28) and `y`.
+Both files hold `x` (uint8, n x 1 x 28 x 28) and `y`. The weights differ from one processor or
+version to another, so the demo's figures must be measured again afterwards.
 """
 
 import argparse
@@ -10,40 +11,22 @@ from pathlib import Path
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from brinkline.attacks.pgd import ProjectedGradient, training_examples
-from brinkline.core.norms import LINF
-from brinkline.core.threat import Threat
+import brinkline as bl
 from brinkline.demo import assets
 from brinkline.inputs.data import read_data
 
-EPOCHS, BATCH, DIGITS = 3, 100, 1000
-ATTACK = ProjectedGradient(steps=5, random_start=True)
+DIGITS = 1000
 
 
 def train(x: Tensor, y: Tensor, eps: float) -> nn.Module:
     torch.manual_seed(0)
-    net = assets.untrained()
-    batches = [rows for _ in range(EPOCHS) for rows in torch.randperm(len(x)).split(BATCH)]
-    optimiser = torch.optim.Adam(net.parameters())
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 4e-3, total_steps=len(batches))
-    for step, rows in enumerate(batches):
-        inputs = x[rows]
-        if eps:
-            # A full radius from the first step can collapse the net to a constant.
-            radius = torch.tensor(eps * min(1, 4 * (step + 1) / len(batches)), dtype=torch.float64)
-            threat = Threat(LINF, radius, torch.tensor(0.0), torch.tensor(1.0))
-            inputs = training_examples(
-                ATTACK, net, inputs, y[rows], classes=10, threat=threat, seed=step
-            )
-        optimiser.zero_grad()
-        F.cross_entropy(net(inputs), y[rows]).backward()
-        optimiser.step()
-        schedule.step()
-    return net
+    options = {"architecture": assets.untrained(), "epochs": 3, "batch_size": 100, "rate": 4e-3}
+    if eps:
+        return bl.train("adversarial", (x, y), eps=eps, carry=False, steps=5, **options)
+    return bl.train("standard", (x, y), **options)
 
 
 def main() -> None:

@@ -39,11 +39,17 @@ def test_each_epoch_visits_each_row_once_in_a_new_order():
     assert min(len(step.rows) for step in steps) > 1
 
 
-def test_it_finds_the_least_squares_line():
+@pytest.mark.parametrize("autocast", [False, True])
+def test_it_finds_the_least_squares_line(autocast):
     x = torch.linspace(-1, 1, 64)[:, None]
     net = nn.Linear(1, 1)
     options = {"epochs": 40, "batch_size": 16, "optimiser": fitting.adam(0.2)}
-    fit(net, (x, 2 * x + 1), lambda batch, _: F.mse_loss(net(batch[0]), batch[1]), **options)
+
+    def loss(batch, _):
+        with torch.autocast("cpu", enabled=autocast):
+            return F.mse_loss(net(batch[0]), batch[1])
+
+    fit(net, (x, 2 * x + 1), loss, **options)
     assert (net.weight.item(), net.bias.item()) == pytest.approx((2, 1), abs=0.01)
 
 

@@ -115,6 +115,7 @@ def fit(
             stepper.zero_grad()
             value.backward()
             stepper.step()
+            torch.clear_autocast_cache()  # or a net that uses autocast goes on with old weights
             overdue = time.monotonic() - saved_at > _SECONDS_BETWEEN_CHECKPOINTS
             if saved is not None and (overdue or index + 1 == total):
                 saved.write(index + 1)
