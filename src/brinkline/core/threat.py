@@ -1,16 +1,21 @@
 """The threat model: which changes to a row are allowed."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from brinkline.core.norms import LINF, Norm, clip
+from brinkline.core.grid import Grid
+from brinkline.core.norms import EUCLIDEAN, LINF, Norm, clip
 from brinkline.core.rows import Rows, per_row
 
 # A step this many radii long ends, once projected, on the optimum of the linearised model.
 ALL_THE_WAY = 1e4
 _FAR = 1e4  # times the size of a row, stands in for a missing bound
+_STRETCHES = (1.25, 2, 4)  # of a change that no rounding of it keeps adversarial
 
 
 @dataclass(frozen=True)
@@ -25,10 +30,14 @@ class Threat:
     eps: Tensor | None
     lower: Tensor
     upper: Tensor
+    frozen: Tensor | None = None  # bool: the features that keep their value
+    levels: Tensor | None = None  # of a `Grid`: 1 for whole numbers, 255 for pixels, 0 for none
 
     def to(self, device: torch.device) -> "Threat":
-        eps = None if self.eps is None else self.eps.to(device)
-        return replace(self, eps=eps, lower=self.lower.to(device), upper=self.upper.to(device))
+        moved: dict[str, Any] = {
+            name: value.to(device) for name, value in vars(self).items() if torch.is_tensor(value)
+        }
+        return replace(self, **moved)
 
     @property
     def widest(self) -> Tensor:
@@ -37,9 +46,13 @@ class Threat:
 
     def around(self, origin: Tensor) -> "Region":
         lower, upper = self.lower.expand_as(origin), self.upper.expand_as(origin)
-        if self.eps is not None and self.norm is LINF:
-            eps = self.eps.to(origin.dtype)
+        reach = self.eps if self.norm is LINF else None
+        if self.levels is not None:
+            lower, upper = Grid(self.levels).narrowed(origin, (lower, upper), reach)
+        elif reach is not None:
+            eps = reach.to(origin.dtype)
             lower, upper = torch.maximum(lower, origin - eps), torch.minimum(upper, origin + eps)
+        lower, upper = self._unfrozen(origin, lower), self._unfrozen(origin, upper)
         return Region(self, origin, lower.contiguous(), upper.contiguous())
 
     def relative(self, change: Tensor) -> Tensor:
@@ -55,7 +68,47 @@ class Threat:
 
     def admit(self, origin: Tensor, point: Tensor) -> Tensor:
         """`point`, moved if need be so that it is allowed in exact arithmetic too."""
-        point = clip(point, self.lower, self.upper)
+        point = self._within_ball(origin, point)
+        return point if self.levels is None else self._rounded(origin, point, 0)
+
+    def on_grid(self, point: Tensor) -> Tensor:
+        """Rounded where only some values exist, whatever the ball."""
+        return point if self.levels is None else Grid(self.levels).nearest(point)
+
+    def other_roundings(self, origin: Tensor, point: Tensor) -> Iterator[Tensor]:
+        """Ever farther points on the grid, to try when the nearest is no longer an example."""
+        if self.levels is None or (self.eps is not None and self.norm is LINF):
+            return
+        features = math.prod(origin.shape[1:])
+        point = self._within_ball(origin, torch.where(point.isfinite(), point, origin))
+        if self.eps is None:
+            for doublings in range((features - 1).bit_length()):
+                yield self._rounded(origin, point, 1 << doublings)
+        yield self._rounded(origin, point, features)
+        for stretch in _STRETCHES if self.eps is None else ():
+            farther = self._within_ball(origin, origin.lerp(point, stretch))
+            yield self._rounded(origin, farther, features)
+
+    def _rounded(self, origin: Tensor, point: Tensor, outwards: int) -> Tensor:
+        """To the nearest values, but `outwards` more of each row's go away from the origin."""
+        assert self.levels is not None
+        grid, region = Grid(self.levels), self.around(origin)
+        inner, outer, nearness = grid.either_side(origin, point, (region.lower, region.upper))
+        order = nearness.flatten(1).argsort(dim=1, descending=True, stable=True)
+        count = per_row((nearness > 0.5).flatten(1).sum(1) + outwards, point)
+        goes_out = (order.argsort(1).view_as(point) < count) & (nearness > 0)
+        wanted = torch.where(goes_out, outer, inner)
+        if self.eps is None or self.norm is LINF or self.norm.counts:
+            return wanted
+        return grid.within_ball(
+            origin, inner, wanted, order, self.eps, 1 + (self.norm is EUCLIDEAN)
+        )
+
+    def _unfrozen(self, origin: Tensor, point: Tensor) -> Tensor:
+        return point if self.frozen is None else torch.where(self.frozen, origin, point)
+
+    def _within_ball(self, origin: Tensor, point: Tensor) -> Tensor:
+        point = self._unfrozen(origin, clip(point, self.lower, self.upper))
         if self.eps is None:
             return point
         if self.norm.counts:
@@ -67,15 +120,22 @@ class Threat:
         change = self.around(exact_origin).project(point.double(), 1 - 1e-6) - exact_origin
         rounded = (exact_origin + change).to(origin.dtype)
         excess = (rounded.double() - exact_origin).abs_().sub_(change.abs_())
-        return clip(_pulled_in(rounded, origin, excess), self.lower, self.upper)
+        inside = clip(_pulled_in(rounded, origin, excess), self.lower, self.upper)
+        if origin.dtype is not torch.float64:
+            return inside
+        # An example on a tree's threshold does not survive the smallest move.
+        return torch.where(per_row(self.allows(origin, point), point), point, inside)
 
     def allows(self, origin: Tensor, point: Tensor) -> Tensor:
-        """Per row: finite, in the box and in the ball."""
+        """Per row: finite, in the box, on the grid and in the ball."""
         # NaN and infinity both leave NaN or infinity here.
         allowed = LINF.size(clip(point, self.lower, self.upper).sub_(point)) == 0
+        if self.frozen is not None or self.levels is not None:
+            allowed &= LINF.size(self._unfrozen(origin, self.on_grid(point)) - point) == 0
         if self.eps is None:
             return allowed
-        change = point.double() - origin.double()
+        exact = Tensor.double if self.levels is None else Grid(self.levels).exact
+        change = exact(point) - exact(origin)
         if self.norm.counts:
             return allowed & (self.norm.size(change) <= self.eps)
         if not self.eps.all():

@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from brinkline.core.files import digest
 from brinkline.core.findings import Finding
 from brinkline.core.model import Meter
+from brinkline.core.rows import indices
+from brinkline.core.threat import Threat
 from brinkline.evaluation.setting import Setting
 
 VERSION = version("brinkline")
@@ -73,6 +75,7 @@ def run_details(setting: Setting, choices: dict[str, Any]) -> dict[str, Any]:
             "bounds": [_plain(threat.lower), _plain(threat.upper)],
             "targeted": goal.targeted,
             "reject": _plain(options.get("reject")),
+            **_kinds_of_column(threat),
         },
         "mean": _plain(options.get("mean")),
         "std": _plain(options.get("std")),
@@ -93,6 +96,18 @@ def run_details(setting: Setting, choices: dict[str, Any]) -> dict[str, Any]:
             "targets": digest([goal.target]) if goal.targeted else None,
         },
         **setting.described,
+    }
+
+
+def _kinds_of_column(threat: Threat) -> dict[str, list[int]]:
+    masks = {
+        "frozen": threat.frozen,
+        "integer": None if threat.levels is None else threat.levels == 1,
+    }
+    return {
+        kind: indices(mask.flatten()).tolist()
+        for kind, mask in masks.items()
+        if mask is not None and mask.any()
     }
 
 

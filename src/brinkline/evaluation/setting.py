@@ -30,7 +30,9 @@ from brinkline.inputs import probes
 from brinkline.inputs.arguments import read_count, read_device, read_goal, read_normalisation
 from brinkline.inputs.borrowing import first_weight, in_eval_mode, on_device, own_process_state
 from brinkline.inputs.classifier import Classifier, Logits, Scores
+from brinkline.inputs.columns import read_columns
 from brinkline.inputs.data import Data, LazyRows, open_data, own_answers
+from brinkline.inputs.estimators.labels import own_indices
 from brinkline.inputs.layout import Layout
 from brinkline.inputs.outputs import Form, Reader
 from brinkline.inputs.rejection import declared_reject
@@ -145,7 +147,8 @@ def _read_setting(
     meter = Meter(batch_size or 4, cap=read_cap(options.get("queries"), len(rows)))
     classifier = Classifier(network, precision, framing=opened.framing)
     classifier, layout = probes.find_input(classifier, meter, rows[:1].to(device), findings)
-    threat = read_threat(layout, x, norm, eps, options.get("bounds", (0, 1)))
+    columns = read_columns(getattr(opened, "table", None), network, options)
+    threat = read_threat(layout, x, norm, eps, options.get("bounds", (0, 1)), columns, findings)
     mean, std = read_normalisation(layout, x, options.get("mean"), options.get("std"), device)
     classifier, x = replace(classifier, mean=mean, std=std), layout.apply(x)
 
@@ -159,7 +162,7 @@ def _read_setting(
     judged = Model(Scores(classifier, reader), meter)
     if (y := opened.y) is None:
         y = own_answers(Model(lambda x: judged.forward(layout.apply(x)), meter), rows, device)
-    targets, reject = options.get("targets"), options.get("reject")
+    targets, reject = own_indices(network, options.get("targets"), "target"), options.get("reject")
     goal = read_goal(y, targets, reject, reader, limit, opened.class_names)
     is_random = probes.is_random(judged, sample, far)
     if not is_random:
@@ -196,7 +199,7 @@ def _read_setting(
         device,
         is_random,
         None if is_random else noted,
-        {"access": access, **_names(opened)},
+        {"access": access, **_names(opened), **columns.details()},
         findings,
         options,
         options.get("run", Run()),

@@ -1,0 +1,46 @@
+"""Everything that a fitted estimator holds."""
+
+import hashlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from brinkline.inputs.estimators.pipeline import kind_of
+
+
+def contents(value: Any, owners: tuple[Any, ...] = ()) -> Iterator[tuple[Any, tuple[Any, ...]]]:
+    """`value` and all that is in it, each with what it is in, the outermost first."""
+    yield value, owners
+    if not any(value is owner for owner in owners):
+        for part in _parts(value):
+            yield from contents(part, (*owners, value))
+
+
+def _parts(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        fields = [value[name] for name in value.dtype.names or ()]
+        return value.ravel() if value.dtype == object else fields
+    if sparse.issparse(value):
+        return value.tocsr().data, value.tocsr().indices
+    if isinstance(value, list | tuple):
+        return value
+    if kind_of(value) == "Tree":
+        value = value.__getstate__()
+    elif not isinstance(value, dict):
+        value = {} if isinstance(value, type) else getattr(value, "__dict__", {})
+    return [value[key] for key in sorted(value, key=str)]
+
+
+def fingerprint(estimator: Any) -> str:
+    """The same in any process. A hash of its pickle is not."""
+    digest = hashlib.sha256()
+    for value, _ in contents(estimator):
+        if isinstance(value, np.ndarray) and value.dtype.kind not in "OV":
+            digest.update(value.tobytes())
+        elif isinstance(value, str | int | float | np.generic):
+            digest.update(str(value).encode())
+        else:
+            digest.update(getattr(value, "__name__", type(value).__name__).encode())
+    return digest.hexdigest()
