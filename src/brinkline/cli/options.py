@@ -25,7 +25,7 @@ _DATA_HELP = (
 ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL_HELP)]
 DataArgument = Annotated[str, typer.Argument(metavar="DATA", help=_DATA_HELP)]
 NORM_HELP = "linf, l2, l1 or l0."
-EPS_HELP = "The radius in the data's units, such as 0.3 or 8/255."
+EPS_HELP = "The radius in the data's units, such as 0.3, 8/255, 5% or age=2,income=500."
 EFFORT_HELP = "quick, standard or thorough."
 
 
@@ -43,7 +43,15 @@ class Option:
 Options = dict[str, Option]
 
 DATA: Options = {
-    "bounds": Option(str, "The data's lowest and highest value. 0,1 if not given.", "A,B", numbers),
+    "bounds": Option(
+        str,
+        "The data's lowest and highest value; 0,1 if not given. For a table also data, none, or "
+        "age=18:90,income=0:inf.",
+        "A,B",
+    ),
+    "label": Option(str, "The column of a table that holds the labels.", "COLUMN"),
+    "frozen": Option(str, "Columns that no attack may change.", "A,B"),
+    "integer": Option(str, "Columns that hold whole numbers.", "A,B"),
     "mean": Option(str, "Subtracted before the model, per channel.", "A,B,C", numbers),
     "std": Option(str, "Divided by before the model, per channel.", "A,B,C", numbers),
     "limit": Option(int, "Use only the first rows.", "ROWS"),
