@@ -11,6 +11,7 @@ import tempfile
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -82,7 +83,7 @@ def main() -> None:
     parser.add_argument("--eps", type=lambda text: read_number(text, "--eps"), required=True)
     parser.add_argument("--rows", type=int, default=1000, help="test rows to attack")
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--art-times", type=float, default=3, help="ART's multiple of our time")
+    parser.add_argument("--art-times", type=float, default=3.2, help="ART's multiple of our time")
     parser.add_argument("--art-steps", type=int, nargs="*", default=[7])
     parser.add_argument("--plain-art", action="store_true", help="a constant rate and radius")
     parser.add_argument("--out", type=Path, help="keep brinkline's models in a new folder here")
@@ -91,9 +92,11 @@ def main() -> None:
     (x, y), test = (read_data(path, None, torch.float32, []) for path in (given.train, given.test))
 
     def report(name: str, net: nn.Module, seconds: float) -> None:
-        clean = bl.evaluate(net, test, eps=0).clean_accuracy
-        robust = bl.evaluate(net, test, eps=given.eps, limit=given.rows).robust_accuracy
-        print(f"| {name} | {seconds:.0f} | {clean:.1%} | {robust:.1%} |", flush=True)
+        attack = partial(bl.evaluate, net, test, prove=False)
+        clean, robust = attack(eps=0).clean_accuracy, attack(eps=given.eps, limit=given.rows)
+        print(
+            f"| {name} | {seconds:.0f} | {clean:.1%} | {robust.robust_accuracy:.1%} |", flush=True
+        )
 
     print("| Trainer | CPU seconds | Clean | Under attack |\n|---|---|---|---|")
     times = []

@@ -19,6 +19,7 @@ from brinkline.training.job import Job
 RAMP = 0.3
 _PAST_THE_RADIUS = 1.1  # makes up for what so short an attack misses
 _CROSSING = 2.5  # radii that the steps of an attack with no memory cover together
+_CARRIED_STRIDE = 0.5  # a longer one would wipe out what was carried
 _FAST = Strides(1, random_start=True, stride=1.25)
 _LOGIT_PAIRING = 1e-4
 _LEAST_SCALE = 5  # radii
@@ -80,18 +81,20 @@ def _pgd(trainee: _Trainee, steps: int | None = None, carry: bool = True) -> Non
     stride = min(1, _CROSSING / steps)
     if carry:
         trainee = replace(trainee, threat=scaled(trainee.threat, _PAST_THE_RADIUS))
-        stride = min(stride, 0.5)
 
     def loss(batch: Sequence[Tensor], step: Step) -> Tensor:
         (x, y), threat = batch, trainee.threat
-        start = memory.recall(step.rows, x, threat) if carry and step.epoch else None
-        rule = Strides(steps, random_start=True, stride=stride, change=start)
+        if carry and step.epoch:
+            start = memory.recall(step.rows, x, threat)
+            rule = Strides(steps, stride=min(stride, _CARRIED_STRIDE), change=start)
+        else:
+            rule = Strides(steps, random_start=True, stride=stride)
         moved = trainee.attack(rule, x, y, step)
         if carry:
             memory.keep(step.rows, moved - x, threat)
         return F.cross_entropy(trainee.logits(moved), y)
 
-    job.fit(trainee.network, loss, usual_epochs=8, carried={"changes": memory.codes})
+    job.fit(trainee.network, loss, carried={"changes": memory.codes})
 
 
 def _fgsm(trainee: _Trainee) -> None:
