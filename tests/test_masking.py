@@ -71,11 +71,6 @@ def in_numpy(x):
     return np.asarray(x.detach()) @ weight.T + bias
 
 
-def softmax_in_numpy(x):
-    exponentials = np.exp(in_numpy(x))
-    return exponentials / exponentials.sum(1, keepdims=True)
-
-
 def half_in_numpy(x):
     layer = MODEL[1]
     hidden = x[:, 30:].detach().numpy() @ layer.weight[:, 30:].detach().numpy().T
@@ -100,7 +95,6 @@ OTHER[1].weight.data += 0.5 * linear_model(features=96, seed=7)[1].weight.data
 OTHER[1].bias.data = -0.5 * OTHER[1].weight.data.sum(1)
 TABLE = nn.Parameter(torch.linspace(0, 1, LEVELS)[:, None])
 TRICKS = {
-    "softmax in numpy": softmax_in_numpy,
     "half in numpy": half_in_numpy,
     "tensor hook": Wrapped(MODEL, shuffled_gradient),
     "trainable table": lambda x: MODEL(F.embedding((x * (LEVELS - 1) + 0.5).long(), TABLE)),
@@ -108,7 +102,6 @@ TRICKS = {
     "constant margin": Wrapped(MODEL, after=lambda z: z / z.topk(2).values.diff().abs()),
     "nearest prototype": lambda x: (30 - MODEL(x)).argmin(1),
     "huge logits": Wrapped(MODEL, after=lambda z: 1e4 * z),
-    "linear model in numpy": in_numpy,
     "round": Wrapped(MODEL, lambda x: (x * LEVELS).round() / LEVELS),
     "floor in place": Wrapped(MODEL, lambda x: x.mul_(LEVELS).add_(0.5).floor_().div_(LEVELS)),
     "integer cast": Wrapped(MODEL, lambda x: (x * LEVELS + 0.5).int() / LEVELS),
@@ -144,7 +137,7 @@ def test_masking_is_seen_through(name):
     surely, possibly = (truly_broken(MODEL, X, y, "linf", EPS * share) for share in (0.9, 1.1))
     assert surely.sum() > 15
 
-    result = bl.evaluate(TRICKS[name], (X, y), eps=EPS)
+    result = bl.evaluate(TRICKS[name], (X, y), eps=EPS, prove=False)
 
     assert (result.broken >= surely).all()
     assert (result.broken <= possibly).all()

@@ -21,6 +21,16 @@ class WaryJudge(Judge):
         super().__init__(problem)
         self.fresh = vote_shares(single, FRESH_DRAWS)
 
+    def submit_clean(self) -> Tensor:
+        scores, goal = super().submit_clean(), self.problem.goal
+        rows = indices(self.distance == 0)
+        if len(rows):
+            scores[rows] = self.fresh.scores(self.problem.x[rows])
+            self.clean_answer[rows] = self.answer[rows] = scores[rows].argmax(1)
+            lucky = (scores[rows] * goal.wanted[rows]).sum(1) < _MAJORITY
+            self.distance[rows[lucky]] = torch.inf
+        return scores
+
     def submit(self, rows: Tensor, points: Tensor) -> Tensor:
         threat, origin = self.problem.threat, self.problem.x[rows]
         change = (points - origin).nan_to_num(0, 0, 0)
