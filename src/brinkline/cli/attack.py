@@ -7,9 +7,9 @@ import typer
 import brinkline as bl
 from brinkline.cli.options import EPS_HELP, RUN, DataArgument, ModelArgument, takes
 from brinkline.cli.reading import method_keywords
-from brinkline.cli.running import run_and_report, saving
+from brinkline.cli.running import run_and_report
 
-_METHOD_HELP = "pgd, fgsm, cw-l2, deepfool, square ... An unknown name lists them all."
+_METHOD_HELP = "pgd, cw-l2, deepfool, square, hopskipjump ... A wrong name lists them all."
 
 
 @takes(RUN)
@@ -27,4 +27,4 @@ def attack(
     Its own options come last, such as --steps 40 --step-size 0.01.
     """
     keywords = shared | method_keywords(context.args)
-    run_and_report(saving(bl.attack), model, data, method, norm=norm, eps=eps, **keywords)
+    run_and_report(bl.attack, model, data, method, norm=norm, eps=eps, **keywords)

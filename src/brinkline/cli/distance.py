@@ -6,7 +6,7 @@ import typer
 
 import brinkline as bl
 from brinkline.cli.options import EFFORT_HELP, NORM_HELP, RUN, DataArgument, ModelArgument, takes
-from brinkline.cli.running import run_and_report, saving
+from brinkline.cli.running import run_and_report
 
 
 @takes(RUN)
@@ -21,4 +21,4 @@ def distance(
 
     That gives its accuracy at every radius.
     """
-    run_and_report(saving(bl.distance), model, data, norm=norm, effort=effort, **shared)
+    run_and_report(bl.distance, model, data, norm=norm, effort=effort, **shared)

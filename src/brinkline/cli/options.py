@@ -77,6 +77,7 @@ MACHINE: Options = {
 }
 SEARCH: Options = {
     "surrogate": Option(str, "A model for the searches to run on. MODEL stays the judge.", "MODEL"),
+    "queries": Option(int, "Only ask MODEL, and at most this often for each row.", "COUNT"),
 }
 OUTPUT: Options = {
     "out": Option(

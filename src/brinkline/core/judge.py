@@ -57,6 +57,20 @@ class Judge:
 
     def submit(self, rows: Tensor, points: Tensor) -> Tensor:
         """Judge one point for each entry of `rows`, which may repeat. Says which points fool."""
+        fools, threat = self.submit_once(rows, points), self.problem.threat
+        if threat.levels is not None and not fools.all():
+            # Rounding undoes examples that lie on the boundary.
+            left = indices(~fools)
+            rows, missed = rows[left], torch.ones_like(left, dtype=torch.bool)
+            for rounded in threat.other_roundings(self.problem.x[rows], points[left]):
+                missed[missed.clone()] = ~self.submit_once(rows[missed], rounded[missed])
+                if not missed.any():
+                    break
+            fools[left] = ~missed
+        return fools
+
+    def submit_once(self, rows: Tensor, points: Tensor) -> Tensor:
+        """As `submit`, for exactly one pass a point."""
         if len(rows) == 0:
             return torch.zeros_like(rows, dtype=torch.bool)
         threat, origin = self.problem.threat, self.problem.x.index_select(0, rows)

@@ -1,25 +1,25 @@
 """`distance`: the smallest change that fools the model, row by row."""
 
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Unpack
 
-import torch
-from torch import Tensor
-
 from brinkline.adapt.eot import mean_logits
+from brinkline.attacks.queries.combined import best_queries, query_attack
 from brinkline.attacks.smallest_change import PLANS, Plan, smallest_change
 from brinkline.core.errors import InputError
 from brinkline.core.findings import Finding
-from brinkline.core.judge import Judge
+from brinkline.core.judge import NO_ANSWER, Judge
 from brinkline.core.model import Model
 from brinkline.core.rows import indices
+from brinkline.evaluation import black_box
 from brinkline.evaluation.effort import read_effort
 from brinkline.evaluation.gradient_check import gradients_mislead, has_flat_rows
 from brinkline.evaluation.mending import mend
-from brinkline.evaluation.record import closing_record
 from brinkline.evaluation.results import Distances
+from brinkline.evaluation.run import entry_point
 from brinkline.evaluation.setting import Common, Setting, open_setting
+from brinkline.evaluation.solving import Work, solve
 
 _DRAWS = 16
 _RANDOM = Finding(
@@ -28,7 +28,15 @@ _RANDOM = Finding(
     "and each example fools the model on a clear majority of fresh ones.",
 )
 
+_MASKED = Finding(
+    "masked-gradient",
+    "The model's gradients do not account for how its output moves, as when it rounds, "
+    "saturates or detaches. The true distances may be smaller than these.",
+    casts_doubt=True,
+)
 
+
+@entry_point
 def distance(
     model: Any,
     data: Any,
@@ -40,6 +48,33 @@ def distance(
     """Each distance is that of a checked example, so the true one is no larger."""
     plan = read_plan(effort)
     with open_setting(model, data, norm, None, **options) as setting:
+        work: Work = partial(_by_queries, setting, effort)
+        if setting.access == "gradients":
+            work = _Search(setting, plan, effort)
+        solved = solve(setting, work, effort=effort.lower())
+        fields, goal = solved.fields(), setting.whole.goal
+        unfooled = int((fields["distance"].isinf() & fields["attacked"]).sum())
+        fields["findings"] += _unfooled(unfooled, setting.access)
+        answer = fields["clean_answer"]
+        # A row that the time limit left unseen counts as right.
+        correct = (answer == goal.label) | ((answer == NO_ANSWER) & ~fields["attacked"])
+        return Distances(**fields, correct=correct, targets=goal.target if goal.targeted else None)
+
+
+def read_plan(effort: str) -> Plan:
+    read_effort(effort)
+    return PLANS[effort.lower()]
+
+
+def _by_queries(setting: Setting, effort: str, judge: Judge) -> None:
+    queries = black_box.budget(setting, effort)
+    black_box.ask_only(setting, judge, black_box.allowance(setting, queries), best_queries)
+    setting.findings.append(black_box.weaker_evidence(setting, queries, casts_doubt=True))
+
+
+class _Search:
+    def __init__(self, setting: Setting, plan: Plan, effort: str) -> None:
+        self.setting, self.plan, self.effort = setting, plan, read_effort(effort)
         if setting.is_random:
             if setting.whole.threat.norm.counts:
                 raise InputError(
@@ -49,57 +84,42 @@ def distance(
             setting.findings.append(_RANDOM)
         if setting.given is not None:
             setting.whole.surrogate = setting.given.model
-        search = _Search(setting, plan)
-        adversarial, found = setting.solve(search.run_random if setting.is_random else search.run)
-        setting.findings += _doubts(int(found.isinf().sum()), search.masked)
-        goal = setting.whole.goal
-        return Distances(
-            adversarial,
-            found,
-            correct=torch.cat(search.correct),
-            targets=goal.target if goal.targeted else None,
-            **closing_record(setting, effort=effort),
-        )
 
+    def __call__(self, judge: Judge) -> None:
+        judge.submit_clean()
+        with judge.stage("smallest change"):
+            masked = (self._on_mean if self.setting.is_random else self._descend)(judge)
+        if not masked:
+            return
+        self.setting.findings.append(_MASKED)
+        is_rough = getattr(self.setting.network, "surrogate_is_rough", None) is True
+        if not self.setting.is_random and (is_rough or len(judge.standing()) or not self._mended):
+            query_attack(judge, queries=self.effort.queries)
 
-def read_plan(effort: str) -> Plan:
-    read_effort(effort)
-    return PLANS[effort.lower()]
-
-
-class _Search:
-    def __init__(self, setting: Setting, plan: Plan) -> None:
-        self.setting, self.plan = setting, plan
-        self.correct: list[Tensor] = []
-        self.masked = not setting.whole.surrogate.differentiable
-        if self.masked and self._mended is None:
-            raise InputError(
-                "distance needs gradients, and the model gives none; use evaluate at a radius"
-            )
-
-    def run(self, judge: Judge) -> None:
-        problem = judge.problem
-        self.correct.append((judge.submit_clean().argmax(1) == problem.goal.label).cpu())
+    def _descend(self, judge: Judge) -> bool:
+        """Says whether the model's own gradients failed."""
+        problem, masked = judge.problem, True
         if problem.surrogate.differentiable:
-            self.masked |= has_flat_rows(judge)
+            masked = has_flat_rows(judge)
             smallest_change(judge, self.plan)
-            self.masked |= gradients_mislead(judge)
-        if (self.masked or len(judge.standing())) and self._mended is not None:
-            self.masked, rows = True, indices(judge.distance > 0)
+            masked |= gradients_mislead(judge)
+        if (masked or len(judge.standing())) and self._mended is not None:
+            masked, rows = True, indices(judge.distance > 0)
             again = Judge(replace(problem.take(rows), surrogate=self._mended))
             smallest_change(again, self.plan)
             judge.submit(rows, again.adversarial)
+        return masked or getattr(self.setting.network, "surrogate_is_rough", None) is True
 
-    def run_random(self, judge: Judge) -> None:
+    def _on_mean(self, judge: Judge) -> bool:
         problem, surrogate = judge.problem, judge.problem.surrogate
-        self.correct.append((judge.submit_clean().argmax(1) == problem.goal.label).cpu())
         if self.setting.given is None:
-            surrogate, self.masked = mean_logits(self._mended or surrogate, _DRAWS), False
+            surrogate = mean_logits(self._mended or surrogate, _DRAWS)
         rows = judge.standing()
         mean = Judge(replace(problem.take(rows), model=surrogate, surrogate=surrogate))
-        self.masked |= has_flat_rows(mean)
+        masked = has_flat_rows(mean)
         smallest_change(mean, self.plan)
         judge.submit(rows[mean.success], mean.adversarial[mean.success])
+        return masked
 
     @cached_property
     def _mended(self) -> Model | None:
@@ -111,19 +131,11 @@ class _Search:
         return None if best is self.setting.whole.surrogate else best
 
 
-def _doubts(unfooled: int, masked: bool) -> list[Finding]:
-    findings = []
-    if unfooled:
-        message = (
-            f"No example was found for {unfooled:,} of the rows, though any change within the "
-            "bounds was allowed. Their distance is inf, but unless the bounds rule an example "
-            "out, the search failed, most likely on masked gradients."
-        )
-        findings.append(Finding("unfooled", message, casts_doubt=True))
-    if masked:
-        message = (
-            "The model's gradients do not account for how its output moves, as when it rounds, "
-            "saturates or detaches. The true distances may be smaller than these."
-        )
-        findings.append(Finding("masked-gradient", message, casts_doubt=True))
-    return findings
+def _unfooled(count: int, access: str) -> list[Finding]:
+    cause = "most likely on masked gradients" if access == "gradients" else "for want of queries"
+    message = (
+        f"No example was found for {count:,} of the rows, though any change within the bounds was "
+        "allowed. Their distance is inf, but unless the bounds rule an example out, the search "
+        f"failed, {cause}."
+    )
+    return [Finding("unfooled", message, casts_doubt=True)] * bool(count)

@@ -1,59 +1,145 @@
 """`attack`: one method, by its name."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from brinkline.attacks.table import METHODS
+from brinkline.attacks.table import METHODS, Method
 from brinkline.core.errors import InputError
+from brinkline.core.files import digest
 from brinkline.core.judge import Judge
-from brinkline.evaluation.record import closing_record
+from brinkline.evaluation import black_box
 from brinkline.evaluation.results import Found
-from brinkline.evaluation.setting import Common, open_setting
-from brinkline.evaluation.targets import TargetCase
+from brinkline.evaluation.run import entry_point
+from brinkline.evaluation.setting import Common, Setting, open_setting
+from brinkline.evaluation.solving import solve
+from brinkline.evaluation.substitute import substitute, transfer
+from brinkline.evaluation.targets import CASES, TargetCase
+from brinkline.inputs.data import as_tensor
 from brinkline.inputs.options import check_options
 from brinkline.inputs.threat import read_norm
 
+_QUERIES = 5000
+# These first need the whole setting, and then return their search.
+_TRANSFERS = {
+    "substitute": Method(substitute, ("linf", "l2"), needs="labels"),
+    "transfer": Method(transfer, ("linf", "l2", "l1", "l0", "l0-pixels"), needs="labels"),
+}
 
+
+@entry_point
 def attack(
-    model: Any, data: Any, method: str, *, norm: str | None = None, eps: Any = None, **options: Any
+    model: Any,
+    data: Any,
+    method: str | None = None,
+    *,
+    norm: str | None = None,
+    eps: Any = None,
+    **options: Any,
 ) -> Found:
     """Run one named attack. `options` are the method's own, and those of `evaluate`.
 
+    With no name, it is PGD within `eps` or else FMN, or query attacks if there are no gradients.
     `targets` may also be "best", "average" or "worst": the nearest wrong class of each row, a
     random one, or the farthest.
     """
-    name = str(method).lower()
-    if name not in METHODS:
-        raise InputError(f"unknown attack {method!r}; choose from {', '.join(METHODS)}")
-    chosen = METHODS[name]
-    norm = chosen.norms[0] if norm is None else read_norm(norm).name
+    common = {key: options.pop(key) for key in Common.__optional_keys__ & options.keys()}
+    name = _default(norm, eps, common) if method is None else str(method).lower()
+    chosen, norm = _read_method(name, norm, eps, options)
+    if not chosen.needs_gradient:
+        common["queries"] = _QUERIES if common.get("queries") is None else common["queries"]
+    elif common.get("queries") is not None:
+        raise InputError(f"{name} follows gradients, so it takes no queries=")
+    targets = common.get("targets")
+    case = common.pop("targets") if isinstance(targets, str) and targets in CASES else None
+
+    with open_setting(model, data, norm, eps, **common) as setting:
+        if method is None and not options and setting.access != "gradients":
+            name, chosen = "queries", METHODS["queries"]
+        cases = None if case is None else TargetCase(case, setting)
+        if chosen.needs_gradient:
+            work = _with_gradients(setting, name, partial(chosen.run, **options))
+        else:
+            work = _with_queries(setting, name, chosen, options, cases.per_row if cases else 1)
+        choices = {key: _noted(value) for key, value in options.items()}
+        choices = {"method": name, **choices} | ({"targets": case} if cases else {})
+        solved = solve(setting, partial(cases, work) if cases else work, **choices)
+        fields, goal = solved.fields(), setting.whole.goal
+        if cases is None:
+            return Found(**fields, targets=goal.target if goal.targeted else None)
+        fields["details"]["threat"]["targeted"] = True
+        return Found(**fields, targets=solved.column("targets", goal.label))
+
+
+def _noted(option: Any) -> Any:
+    """Rows of data are too many to keep with the settings."""
+    if isinstance(option, tuple):
+        return [_noted(item) for item in option]
+    is_data = getattr(option, "ndim", 0) > 0
+    return digest([as_tensor(option, "an option")]) if is_data else option
+
+
+def _default(norm: str | None, eps: Any, common: dict[str, Any]) -> str:
+    if common.get("queries") is not None:
+        return "queries"
+    chosen = "l2" if norm is None else read_norm(norm).name
+    names = ("pgd", "fmn", "swap") if eps is not None else ("fmn", "swap")
+    return next(name for name in names if chosen in METHODS[name].norms)
+
+
+def _read_method(
+    name: str, norm: str | None, eps: Any, options: dict[str, Any]
+) -> tuple[Method, str]:
+    methods = METHODS | _TRANSFERS
+    if name not in methods:
+        raise InputError(f"unknown attack {name!r}; choose from {', '.join(methods)}")
+    chosen = methods[name]
+    default = "linf" if name == "queries" and eps is not None else chosen.norms[0]
+    norm = default if norm is None else read_norm(norm).name
     if norm not in chosen.norms:
         raise InputError(f"{name} works in {' and '.join(chosen.norms)}, not in {norm}")
     if chosen.needs_radius and eps is None:
         raise InputError(f"{name} needs a radius: give eps= (--eps)")
-    common = {key: options.pop(key) for key in Common.__optional_keys__ & options.keys()}
     check_options(name, chosen.run, options)
+    return chosen, norm
+
+
+def _with_gradients(
+    setting: Setting, name: str, run: Callable[[Judge], None]
+) -> Callable[[Judge], None]:
+    if setting.given is not None:
+        setting.whole.surrogate = setting.given.model
+    if not setting.whole.surrogate.differentiable:
+        raise InputError(
+            f"{name} needs gradients, and the model gives none; use evaluate or a query attack "
+            "(queries, hopskipjump, rays, square), or give a surrogate"
+        )
 
     def work(judge: Judge) -> None:
         judge.submit_clean()
-        chosen.run(judge, **options)
+        with judge.stage(name):
+            run(judge)
 
-    case = (
-        TargetCase(common.pop("targets"), work) if isinstance(common.get("targets"), str) else None
-    )
-    with open_setting(model, data, norm, eps, **common) as setting:
-        if setting.given is not None:
-            setting.whole.surrogate = setting.given.model
-        if chosen.needs_gradient and not setting.whole.surrogate.differentiable:
-            raise InputError(
-                f"{name} needs gradients, and the model gives none; use evaluate or square, or "
-                "give a surrogate"
-            )
-        adversarial, distance = setting.solve(case or work)
-        record, goal = closing_record(setting, method=name, **options), setting.whole.goal
-        if case is None:
-            return Found(
-                adversarial, distance, **record, targets=goal.target if goal.targeted else None
-            )
-        record["details"]["threat"]["targeted"] = True
-        record["details"]["settings"]["targets"] = case.case
-        return Found(adversarial, distance, **record, targets=case.targets())
+    return work
+
+
+def _with_queries(
+    setting: Setting, name: str, chosen: Method, options: dict[str, Any], targets: int
+) -> Callable[[Judge], None]:
+    """A row's budget is shared by its `targets`."""
+    if chosen.needs == "scores" and setting.access == "labels":
+        raise InputError(f"{name} needs scores, and the model gives only labels; try hopskipjump")
+    if name in _TRANSFERS:
+        search = chosen.run(setting, **options)
+    else:
+        search = partial(chosen.run, **options)
+    budget = setting.options.get("queries") or _QUERIES
+    queries = black_box.allowance(setting, budget) // targets
+    if queries < 1:
+        raise InputError(f"{budget} queries a row are too few to share among {targets} targets")
+    setting.findings.append(black_box.weaker_evidence(setting, budget, casts_doubt=False))
+
+    def work(judge: Judge) -> None:
+        black_box.ask_only(setting, judge, queries, search)
+
+    return work

@@ -1,0 +1,1 @@
+"""Attacks that only ask the model, within a budget of queries for each row."""

@@ -1,0 +1,102 @@
+"""Attack a model that is only asked, so that no row spends more than its budget of queries."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from brinkline.attacks.queries.combined import best_queries
+from brinkline.attacks.queries.oracle import Oracle, Pool
+from brinkline.core.findings import Finding
+from brinkline.core.judge import Judge
+from brinkline.core.model import Model
+from brinkline.core.rows import indices
+from brinkline.evaluation.effort import read_effort
+from brinkline.evaluation.setting import Setting
+from brinkline.evaluation.signs import spread
+
+_POOL_ROWS = 64
+_MOST_VOTES, _QUERIES_PER_VOTE = 41, 25
+
+
+def attack_part(setting: Setting, judge: Judge, effort: str) -> tuple[Tensor, Tensor]:
+    """Each row's chance of a right answer, clean and under attack."""
+    queries, problem = budget(setting, effort), judge.problem
+    left = allowance(setting, queries)
+    # A random model's chances are measured on fresh draws, since the judge's picked the winners.
+    left -= _votes(setting, left) * setting.is_random
+    scores = ask_only(setting, judge, left, best_queries)
+    label = problem.goal.label[:, None]
+    if not setting.is_random:
+        clean = judge.clean_answer == problem.goal.label
+        robust = clean & ~judge.success
+    else:
+        clean = scores.nan_to_num().gather(1, label).squeeze(1)
+        robust, moved = clean.clone(), indices(judge.success & (judge.distance > 0))
+        if len(moved):
+            votes = _verdicts(setting, left).scores(judge.adversarial[moved]).nan_to_num()
+            robust[moved] = robust[moved].minimum(votes.gather(1, label[moved]).squeeze(1))
+    setting.findings.append(weaker_evidence(setting, queries, bool((robust > 0.5).any())))
+    return clean.float(), robust.float()
+
+
+def budget(setting: Setting, effort: str) -> int:
+    return setting.options.get("queries") or read_effort(effort).queries
+
+
+def allowance(setting: Setting, queries: int) -> int:
+    """What each row has left, once it has paid its share of the set-up."""
+    return queries - math.ceil(setting.set_up_queries / len(setting.whole))
+
+
+def ask_only(
+    setting: Setting, judge: Judge, queries: int, search: Callable[[Oracle], None]
+) -> Tensor:
+    """Judge the clean rows and run `search`, on `queries` a row for both. Returns their scores."""
+    verdicts = _verdicts(setting, queries)
+    judge.problem = replace(judge.problem, model=verdicts)
+    scores = judge.submit_clean()
+    oracle = Oracle(judge, queries - verdicts.draws, judge.problem.surrogate)
+    if len(judge.problem) < len(setting.whole):
+        # Where the data is sorted by class, a part may hold no row to start from.
+        others = setting.part(spread(setting.whole.all_rows(), _POOL_ROWS))
+        own = oracle.pool
+        oracle.pool = Pool(
+            torch.cat([own.x, others.x]), torch.cat([own.classes, others.goal.label])
+        )
+    if setting.given is not None and setting.given.model.differentiable:
+        oracle.sources = [setting.given.model]
+    if oracle.radius and oracle.unit.any():
+        search(oracle)
+    return scores
+
+
+def weaker_evidence(setting: Setting, queries: int, casts_doubt: bool) -> Finding:
+    told = "scores" if setting.access == "scores" else "only labels"
+    message = (
+        f"The model gave {told}, and no gradients, for at most {queries:,} queries a row. A query "
+        "attack is weaker evidence than one with gradients: every example is real, but more "
+        "queries, or the model itself, may find more and smaller ones."
+    )
+    if setting.is_random:
+        message += " Its answers are random, so each example was put to a vote of fresh draws."
+    return Finding("query-attack", message, casts_doubt)
+
+
+def _votes(setting: Setting, queries: int) -> int:
+    return min(queries // _QUERIES_PER_VOTE | 1, _MOST_VOTES) if setting.is_random else 1
+
+
+def _verdicts(setting: Setting, queries: int) -> Model:
+    """The user's model, or a vote of a fixed size, so that its price is known in advance."""
+    single, votes = setting.single_draw, _votes(setting, queries)
+
+    def shares(x: Tensor) -> Tensor:
+        scores = torch.stack([single.forward(x) for _ in range(votes)])
+        answers = F.one_hot(scores.argmax(2), scores.shape[2]).to(scores)
+        return answers.masked_fill_(scores.isnan(), torch.nan).mean(0)
+
+    return replace(single, forward=shares, draws=votes) if setting.is_random else single
