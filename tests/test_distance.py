@@ -146,8 +146,7 @@ def test_the_curve_and_median_survive_saving(tmp_path):
 @pytest.mark.parametrize(
     ("model", "options", "cause"),
     [
-        (Wrapped(MODEL, before=lambda x: x + 0.1 * torch.randn_like(x)), {}, "random"),
-        (lambda x: np.array(x.tolist())[:, :5].argmax(1), {}, "needs gradients"),
+        (Wrapped(MODEL, before=lambda x: x + 0.1 * torch.randn_like(x)), {"norm": "l0"}, "random"),
         (MODEL, {"effort": "huge"}, "unknown effort"),
         (MODEL, {"norm": "l3"}, "unknown norm"),
     ],

@@ -62,5 +62,5 @@ def test_the_targets_are_stored(linear, tmp_path):
 
 def test_an_unknown_case_is_refused(linear):
     model, x, y = linear
-    with pytest.raises(bl.InputError, match="best, average, worst"):
+    with pytest.raises(bl.InputError, match="class index, not 'easiest'"):
         bl.attack(model, (x, y), "cw-l2", targets="easiest")
