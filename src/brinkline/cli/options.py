@@ -49,9 +49,6 @@ DATA: Options = {
         "age=18:90,income=0:inf.",
         "A,B",
     ),
-    "label": Option(str, "The column of a table that holds the labels.", "COLUMN"),
-    "frozen": Option(str, "Columns that no attack may change.", "A,B"),
-    "integer": Option(str, "Columns that hold whole numbers.", "A,B"),
     "mean": Option(str, "Subtracted before the model, per channel.", "A,B,C", numbers),
     "std": Option(str, "Divided by before the model, per channel.", "A,B,C", numbers),
     "limit": Option(int, "Use only the first rows.", "ROWS"),
@@ -60,6 +57,7 @@ LOADING: Options = {
     "weights": Option(str, "Weights for file.py:factory: safetensors, or a state dict.", "FILE"),
     "trust_code": Option(bool, "Let a pickled model file run its code."),
     "labels": Option(str, "An .npy or CSV of labels, for data that holds none.", "FILE"),
+    "label": Option(str, "The column of a table that holds the labels.", "COLUMN"),
     "resize": Option(int, "For photos: the shorter side, if the model declares none.", "PIXELS"),
     "crop": Option(int, "For photos: the side of the central crop after that.", "PIXELS"),
 }
@@ -68,6 +66,8 @@ GOAL: Options = {
         str, "Only this class, by name or number, counts.", "CLASS", literal, "targets"
     ),
     "pixels": Option(str, "continuous, or 8bit for real 8-bit images only.", "KIND"),
+    "frozen": Option(str, "Columns that no attack may change.", "A,B"),
+    "integer": Option(str, "Columns that hold whole numbers.", "A,B"),
     "reject": Option(int, "The model's class for 'no answer'.", "CLASS"),
 }
 MACHINE: Options = {
