@@ -173,3 +173,14 @@ def test_the_command_takes_trained_folders_and_marks_doubt(tmp_path, monkeypatch
     assert status == 0
     assert again.splitlines()[3].split()[1:] == text.splitlines()[3].split()[1:]
     assert run("out/2 out/1 --out out")[0] == run("out/1 out/2 --limit 5")[0] == 2
+
+
+def test_a_folder_of_another_run_is_refused_before_any_attack(tmp_path):
+    models = [linear_model(), linear_model(seed=1)]
+    first = bl.compare(models, (X, Y), eps=0.01, prove=False, out=tmp_path)
+    assert torch.equal(bl.load(tmp_path / "2").broken, first.results["Sequential #2"].broken)
+    models[1] = linear_model(seed=2)
+    with pytest.raises(bl.InputError, match="the model's weights"):
+        bl.compare(models, (X, Y), eps=0.01, prove=False, out=tmp_path, progress=pytest.fail)
+    bl.compare(models, (X, Y), eps=0.01, prove=False, out=tmp_path, overwrite=True)
+    assert not torch.equal(bl.load(tmp_path / "2").broken, first.results["Sequential #2"].broken)

@@ -15,6 +15,7 @@ import brinkline as bl
 from brinkline.attacks.accepted import Orthogonal
 from brinkline.cli.main import main
 from brinkline.evaluation.setting import open_setting
+from brinkline.evaluation.solving import solve
 from brinkline.search.loop import run
 from brinkline.search.rule import Jobs
 
@@ -99,7 +100,7 @@ def test_orthogonal_pgd_alone_finds_them_too():
         )
 
     with open_setting(Detected(100), (X, Y), "linf", 0.06) as setting:
-        assert torch.equal(setting.solve(work)[1].isfinite(), TRUTH)
+        assert torch.equal(solve(setting, work).fields()["distance"].isfinite(), TRUTH)
 
 
 def test_the_attack_suits_targets_and_models_that_never_reject():
@@ -111,14 +112,17 @@ def test_the_attack_suits_targets_and_models_that_never_reject():
     assert (Detected()(aimed.adversarial[aimed.success]).argmax(1) == 2).all()
 
 
-def test_white_box_rates_of_a_detector():
-    result = bl.risk(Detected(), (X, Y), eps=0.06)
+def test_white_box_rates_of_a_detector(tmp_path):
+    result = bl.risk(Detected(), (X, Y), eps=0.06, out=tmp_path)
 
     right, accepted = MODEL(X).argmax(1) == Y, Detected().detector(X)[:, 0] <= 0
     expected = ((right & ~accepted) | (~right & accepted)).double().mean()
     assert result.clean_risk == pytest.approx(float(expected))
     assert torch.equal(result.distance.isfinite(), TRUTH)
-    assert result.at(0.5).figures() == result.figures()
+    assert result.at(0.5).figures() == result.figures() == bl.load(tmp_path).figures()
+    assert torch.equal(result.answer, Detected()(result.adversarial).argmax(1))
+    with pytest.raises(bl.InputError, match="differs in the radius"):
+        bl.risk(Detected(), (X, Y), eps=0.07, out=tmp_path, progress=pytest.fail)
 
 
 @pytest.mark.parametrize("form", [torch.sigmoid, lambda z: torch.cat([0 * z, z], 1)])
@@ -187,6 +191,7 @@ def test_bad_requests_name_their_cause():
     for model, options, cause in [
         (MODEL, {}, "needs a radius"),
         (MODEL, {"eps": 0.1, "threshold": 50}, "a probability"),
+        (MODEL, {"eps": 0.1, "time_limit": 5}, "no time limit"),
         (MODEL, {"eps": 0.1, "steps": 5}, "unknown option 'steps'"),
         (MODEL, {"eps": 0.1, "protocol": "gray"}, "needs a source"),
         (MODEL, {"eps": 0.1, "protocol": "white", "source": SOURCE}, "no source"),

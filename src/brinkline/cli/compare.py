@@ -21,7 +21,6 @@ from brinkline.cli.options import (
 from brinkline.cli.reading import best_device
 from brinkline.cli.running import typed_command
 from brinkline.cli.streams import output_on_stderr, print_json
-from brinkline.core.errors import InputError
 
 _ENTRIES_HELP = "Models, or folders with result.json. The first is the baseline."
 
@@ -33,6 +32,7 @@ def compare(
     eps: Annotated[str | None, typer.Option(help=EPS_HELP)] = None,
     norm: Annotated[str | None, typer.Option(help=f"{NORM_HELP} linf if not given.")] = None,
     effort: Annotated[str | None, typer.Option(help=EFFORT_HELP)] = None,
+    prove: Annotated[bool | None, typer.Option(help="--no-prove only attacks.")] = None,
     out: Annotated[Path | None, typer.Option(help="Saves the results in OUT/1, OUT/2 ...")] = None,
     **shared: Any,
 ) -> None:
@@ -41,28 +41,22 @@ def compare(
     The differences are paired, and have intervals.
     """
     from brinkline.cli.progress import showing_rows
-    from brinkline.evaluation import storage
     from brinkline.report.comparison import comparison_json, comparison_summary
 
     if data is None and _is_data(entries[-1]):
         *entries, data = entries  # as in every other command
-    json, overwrite = shared.pop("json", False), shared.pop("overwrite", False)
-    keywords = shared | {"eps": eps, "norm": norm, "effort": effort}
+    json = shared.pop("json", False)
+    keywords = shared | {"eps": eps, "norm": norm, "effort": effort, "prove": prove}
     if data is not None:
         keywords = best_device(keywords)
-    places = [] if out is None else [out / str(n) for n in range(1, len(entries) + 1)]
-    for place in places:
-        if any(place.expanduser().resolve() == Path(e).expanduser().resolve() for e in entries):
-            raise InputError(f"{place} is being compared and would be overwritten; change --out")
-        storage.prepare(place)
+    keywords |= {"out": out, "command": typed_command.get(None)}
     with output_on_stderr() if json else nullcontext():
         with showing_rows() as progress:
             comparison = bl.compare(entries, data, progress=progress, **keywords)
         print(comparison_summary(comparison))
-        for place, (name, result) in zip(places, comparison.results.items(), strict=False):
-            result.details.setdefault("command", typed_command.get(None))
-            result.save(place, overwrite)
-            print(f"Saved {name} in {place}")
+        for number, name in enumerate(comparison.results, 1):
+            if out is not None:
+                print(f"Saved {name} in {out / str(number)}")
     if json:
         print_json(comparison_json(comparison))
 

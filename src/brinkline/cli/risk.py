@@ -15,7 +15,7 @@ from brinkline.cli.options import (
     takes,
 )
 from brinkline.cli.reading import method_keywords
-from brinkline.cli.running import run_and_report, saving
+from brinkline.cli.running import run_and_report
 
 _THRESHOLD_HELP = "Reject below this top probability, 0.5 if not given. Not with a reject output."
 _SOURCE_HELP = "The model that the examples are made on, or a stored result that holds them."
@@ -43,4 +43,4 @@ def risk(
     """
     names = ("eps", "norm", "threshold", "source", "protocol", "method", "effort")
     own = {name: context.params[name] for name in names}
-    run_and_report(saving(bl.risk), model, data, **shared | method_keywords(context.args) | own)
+    run_and_report(bl.risk, model, data, **shared | method_keywords(context.args) | own)

@@ -3,11 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from os import PathLike
+from pathlib import Path
 from typing import Any, Literal
 
 from brinkline.core.errors import InputError
+from brinkline.evaluation import storage
 from brinkline.evaluation.effort import read_effort
 from brinkline.evaluation.evaluate import evaluate
+from brinkline.evaluation.keywords import OF_THE_RUN
 from brinkline.evaluation.paired import Difference, paired_difference
 from brinkline.evaluation.record import closing_record
 from brinkline.evaluation.results import Result, Stored, as_stored
@@ -39,11 +42,20 @@ class Comparison:
         return paired_difference(*(getattr(self.results[one], f"{of}_chance") for one in pair))
 
 
-def compare(models: Any, data: Any = None, **options: Any) -> Comparison:
+def compare(
+    models: Any,
+    data: Any = None,
+    *,
+    out: str | PathLike[str] | None = None,
+    overwrite: bool = False,
+    command: str | None = None,
+    **options: Any,
+) -> Comparison:
     """Set `models` side by side, with paired differences from the first.
 
     `models` is a list, or a dict by name. Each entry is a model, a `Result`, or a folder that holds
-    one. Models are evaluated on `data` with `options`, which are those of `evaluate`.
+    one. Models are evaluated on `data` with `options`, which are those of `evaluate`. With `out`,
+    the results go to its folders 1, 2 ..., and the same call resumes a killed run.
     """
     entries = _named(models)
     options = {key: value for key, value in options.items() if value is not None}
@@ -66,8 +78,27 @@ def compare(models: Any, data: Any = None, **options: Any) -> Comparison:
         cause = (_other_threat(*pair) if is_stored else None) or other_rows(*pair, is_stored)
         if cause is not None:
             raise InputError(f"{first} and {name} cannot be compared: {cause}")
-    results |= {name: evaluate(model, data, **options) for name, model in waiting.items()}
+    places = {} if out is None else _places(Path(out).expanduser(), entries, records, overwrite)
+    for name in places.keys() & results.keys():
+        results[name].save(places[name], overwrite)
+    for name, model in waiting.items():
+        run = {"out": places.get(name), "overwrite": overwrite, "command": command}
+        results[name] = evaluate(model, data, **run | options)
     return Comparison({name: results[name] for name in entries})
+
+
+def _places(
+    out: Path, entries: dict[str, Any], records: dict[str, dict[str, Any]], overwrite: bool
+) -> dict[str, Path]:
+    places = {name: out / str(number) for number, name in enumerate(entries, 1)}
+    folders = (Path(one) for one in entries.values() if isinstance(one, str | PathLike))
+    compared = {folder.expanduser().resolve() for folder in folders}
+    for place in places.values():
+        if place.resolve() in compared:
+            raise InputError(f"{place} is being compared and would be overwritten; change --out")
+    for name, place in places.items():
+        storage.check_same_run(storage.prepare(place), records[name]["details"], overwrite)
+    return places
 
 
 def _named(models: Any) -> dict[str, Any]:
@@ -101,12 +132,13 @@ def _check_request(waiting: list[str], data: Any, options: dict[str, Any]) -> No
 
 def _preview(name: str, model: Any, data: Any, options: dict[str, Any]) -> dict[str, Any]:
     """The record that the model's evaluation will have."""
-    common = {key: value for key, value in options.items() if key != "prove"}
-    read_effort(common.pop("effort", "standard"))
+    common = {key: value for key, value in options.items() if key not in OF_THE_RUN}
+    effort, prove = common.pop("effort", "standard"), common.pop("prove", True)
+    read_effort(effort)
     norm, eps = common.pop("norm", "linf"), common.pop("eps")
     try:
         with open_setting(model, data, norm, eps, **common) as setting:
-            return closing_record(setting)
+            return closing_record(setting, effort=effort.lower(), prove=bool(prove))
     except InputError as error:
         raise InputError(f"{name}: {error}") from error
 

@@ -1,5 +1,6 @@
 """`risk`: what rejecting costs on clean rows, and what it lets through under attack."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -14,9 +15,10 @@ from brinkline.evaluation.effort import read_effort
 from brinkline.evaluation.named import attack
 from brinkline.evaluation.record import closing_record
 from brinkline.evaluation.results import Risk, Stored, as_stored
+from brinkline.evaluation.run import entry_point
 from brinkline.evaluation.setting import Common, Setting, open_setting
-from brinkline.evaluation.verdicts import verdicts
-from brinkline.evaluation.white_box import worst_points
+from brinkline.evaluation.verdicts import risk_columns
+from brinkline.evaluation.white_box import white_box
 from brinkline.inputs.outputs import Form
 from brinkline.inputs.rejection import RejectBelow
 
@@ -34,6 +36,7 @@ _RANDOM = Finding(
 )
 
 
+@entry_point
 def risk(
     model: Any,
     data: Any,
@@ -55,6 +58,11 @@ def risk(
     `method` names one attack in place of the strongest. `options` are its own and `evaluate`'s.
     """
     read_effort(effort)
+    run, is_adaptive = options.pop("run"), source is None and method is None
+    if run.deadline < math.inf:
+        raise InputError("risk takes no time limit, since rates over some of the rows mislead")
+    if run.team.store is not None and not is_adaptive:
+        raise InputError("with a source or a method, risk runs on one device")
     common = {
         key: options[key] for key in (Common.__optional_keys__ - {"targets"}) & options.keys()
     }
@@ -65,10 +73,11 @@ def risk(
     network, bar = _rejecting(model, data, threshold, common)
     if threshold is not None and bar is None:
         raise InputError("the model rejects by a rule of its own, so it takes no threshold")
-    if source is None and method is None:
-        with open_setting(network, data, norm or "linf", eps, **common) as setting:
-            points = worst_points(setting, effort.lower())
-            return _measure(setting, points, protocol="white", threshold=bar, effort=effort.lower())
+    common.pop("weights", None)  # the model has them now, and they are not the source's
+    if is_adaptive:
+        with open_setting(network, data, norm or "linf", eps, run=run, **common) as setting:
+            setting.findings += [_RANDOM] * setting.is_random
+            return white_box(setting, effort.lower(), bar)
 
     asked = {"eps": eps, "norm": norm, **common, **own}
     if source is None:
@@ -94,7 +103,8 @@ def risk(
             method=made.details["settings"].get("method"),
         )
     result.details["threat"] = threat | {"reject": result.details["threat"]["reject"]}
-    return result if stored is not None else replace(result, cost=result.cost + made.cost)
+    cost = result.cost if stored is not None else result.cost + made.cost
+    return replace(result, cost=cost, shown_rows=made.shown_rows, shown_clean=made.shown_clean)
 
 
 def _check_protocol(protocol: str | None, source: Any) -> None:
@@ -174,22 +184,12 @@ def _fooled(made: Stored) -> Tensor:
     return fooled
 
 
-def _measure(setting: Setting, points: Tensor, tried: Tensor | None = None, **choices: Any) -> Risk:
+def _measure(setting: Setting, points: Tensor, tried: Tensor | None, **choices: Any) -> Risk:
     whole = setting.whole
-    examples = setting.layout.apply(points).to(whole.x)
-    clean, attacked = (verdicts(setting, x, whole.goal.label) for x in (whole.x, examples))
     tried = torch.ones(len(whole), dtype=torch.bool) if tried is None else tried
-    errors = (attacked.accepted & ~attacked.right).cpu() & tried
+    clean = setting.layout.restore(whole.x)
+    points = torch.where(per_row(tried, points), points.to(clean), clean)
+    columns = risk_columns(setting, whole.x, setting.layout.apply(points), whole.goal.label)
+    columns["distance"][~tried] = torch.inf
     setting.findings += [_RANDOM] * setting.is_random
-    return Risk(
-        torch.where(per_row(tried, points), points, setting.layout.restore(whole.x)),
-        whole.threat.norm.size(examples - whole.x).masked_fill(~errors, torch.inf),
-        **closing_record(setting, **choices),
-        clean_right=clean.right.cpu(),
-        clean_accepted=clean.accepted.cpu(),
-        clean_confidence=clean.confidence.cpu(),
-        tried=tried,
-        right=attacked.right.cpu(),
-        accepted=attacked.accepted.cpu(),
-        confidence=attacked.confidence.cpu(),
-    )
+    return Risk(points, **closing_record(setting, **choices) | columns, tried=tried)

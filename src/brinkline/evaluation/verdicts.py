@@ -23,6 +23,23 @@ class Verdicts(Rows):
         """Ranks accepted errors over rejected ones over right answers, and errors by confidence."""
         return torch.where(self.right, -1, self.confidence + 2 * self.accepted)
 
+    @property
+    def is_error(self) -> Tensor:
+        return self.accepted & ~self.right
+
+
+def risk_columns(setting: Setting, x: Tensor, examples: Tensor, label: Tensor) -> dict[str, Tensor]:
+    """What a `Risk` holds for each row, on the CPU."""
+    columns, reject = {}, setting.options["reject"]
+    assert reject is not None
+    for prefix, points in (("clean_", x), ("", examples)):
+        found = verdicts(setting, points, label)
+        given = found.answer.masked_fill(~found.accepted, reject % setting.logits.reader.classes)
+        columns |= {prefix + name: each.cpu() for name, each in vars(found).items()}
+        columns[f"{prefix}answer"] = given.cpu()
+    size = setting.whole.threat.norm.size(examples - x).cpu()
+    return columns | {"distance": size.masked_fill(~found.is_error.cpu(), torch.inf)}
+
 
 def verdicts(setting: Setting, points: Tensor, label: Tensor) -> Verdicts:
     """The confidence is the top class's share against the reject output, so that 0.5 is the

@@ -8,14 +8,16 @@ from brinkline.core.judge import Judge
 from brinkline.core.problem import Problem
 from brinkline.core.rows import indices
 from brinkline.evaluation.adaptive import Adaptive
+from brinkline.evaluation.effort import read_effort
+from brinkline.evaluation.results import Risk
 from brinkline.evaluation.setting import Setting
 from brinkline.evaluation.solving import solve
-from brinkline.evaluation.verdicts import verdicts
+from brinkline.evaluation.verdicts import risk_columns, verdicts
 
 _SURE = 0.99  # an accepted error this confident is not pushed further
 
 
-def worst_points(setting: Setting, effort: str) -> Tensor:
+def white_box(setting: Setting, effort: str, threshold: float | None) -> Risk:
     """The default evaluation, and then the most confident errors that a descent can find.
 
     An attack that ends at its first break leaves errors just over the threshold, so that any
@@ -23,21 +25,29 @@ def worst_points(setting: Setting, effort: str) -> Tensor:
     """
     evaluation = Adaptive(setting, effort)
 
-    def work(judge: Judge) -> None:
+    def work(judge: Judge) -> dict[str, Tensor]:
         evaluation.attack(judge)
         problem = judge.problem  # by now with the surrogate that the evaluation vouches for
         if problem.surrogate.differentiable and not setting.is_random:
-            _embolden(setting, problem, judge.adversarial, evaluation.effort.width)
+            with judge.stage("confident errors"):
+                _embolden(setting, problem, judge.adversarial, read_effort(effort).width)
+        return risk_columns(setting, problem.x, judge.adversarial, problem.goal.label)
 
-    solved = solve(setting, work)
-    setting.findings += solved.findings()
-    return solved.examples()
+    solved = solve(setting, work, protocol="white", threshold=threshold, effort=effort)
+    every = torch.ones(len(setting.whole), dtype=torch.bool)
+    blanks = {"right": every, "accepted": every, "confidence": every.double()}
+    columns = {
+        prefix + name: solved.column(prefix + name, blank)
+        for name, blank in blanks.items()
+        for prefix in ("clean_", "")
+    }
+    return Risk(**solved.fields() | columns, tried=every)
 
 
 def _embolden(setting: Setting, problem: Problem, points: Tensor, classes: int) -> None:
     """Overwrites `points` wherever a descent finds a more harmful one."""
     label, first = problem.goal.label, verdicts(setting, points, problem.goal.label)
-    harm, errors = first.harm, first.accepted & ~first.right
+    harm, errors = first.harm, first.is_error
 
     def push(among: Tensor, aim: Tensor, start: Tensor) -> None:
         rows = indices(among & (harm < 2 + _SURE))
