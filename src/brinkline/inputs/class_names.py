@@ -52,6 +52,11 @@ class ClassNames:
         return f"The classes are {', '.join(map(repr, self.names[:10]))}{more}"
 
 
+def declared_names(network: Any) -> list[str] | None:
+    names = getattr(network, "class_names", None)
+    return None if names is None else [str(name) for name in names]
+
+
 def with_indices(targets: Any, names: Sequence[str] | None) -> Any:
     """`targets`, with each class name in it replaced by its index."""
     if isinstance(targets, np.ndarray) and targets.dtype.kind in "UO":

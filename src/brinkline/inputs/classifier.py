@@ -10,6 +10,7 @@ from torch import Tensor
 from brinkline.core.errors import InputError
 from brinkline.core.model import Meter, Model, is_out_of_memory
 from brinkline.inputs.borrowing import first_weight
+from brinkline.inputs.layout import as_declared
 from brinkline.inputs.outputs import Reader, unwrap
 
 
@@ -41,6 +42,7 @@ class Classifier:
             x = x - self.mean
         if self.std is not None:
             x = x / self.std
+        x = as_declared(x, self.network)
         # Always a copy, since some models write to their input.
         return x.to(self.dtype, copy=self.mean is None and self.std is None)
 

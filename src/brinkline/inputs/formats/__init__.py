@@ -1,0 +1,1 @@
+"""Models that are stored in files or on hubs."""

@@ -1,0 +1,141 @@
+"""Models from timm and from Hugging Face, with their own preprocessing and class names."""
+
+import difflib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from brinkline.core.errors import InputError
+from brinkline.inputs.extras import needing_extra
+from brinkline.inputs.formats.weights import put_weights
+from brinkline.inputs.images.framing import Framing
+
+Pipeline = Callable[[Image.Image], Tensor]  # a photo to the network's input, as its library does it
+_PRIMARIES = {"L": [255], "RGB": [(255, 0, 0), (0, 255, 0), (0, 0, 255)]}
+_SQUASHED_FROM = 384  # ConvNeXt's processor crops only below this size
+
+
+class HubModel(nn.Module):
+    """Takes images in 0..1. Those of another size than the network's are resized and cropped."""
+
+    scale: Tensor
+    shift: Tensor
+
+    def __init__(
+        self,
+        network: nn.Module,
+        pipeline: Pipeline,
+        framing: Framing,
+        class_names: Sequence[str] | None,
+        class_codes: Sequence[str] = (),
+        mode: str = "RGB",
+    ) -> None:
+        super().__init__()
+        self.network, self.class_names, self.class_codes = network, class_names, class_codes
+        # Plain colours show how the pipeline scales and orders the channels.
+        black, *colours = (pipeline(Image.new(mode, (64, 64), c)) for c in (0, *_PRIMARIES[mode]))
+        self.input_shape = tuple(black.shape)
+        middle = (..., black.shape[1] // 2, black.shape[2] // 2)
+        scale, order = (torch.stack(colours)[middle] - black[middle]).max(0)
+        self.order = None if order.tolist() == sorted(order.tolist()) else order.tolist()
+        shift, scale = black[middle].view(-1, 1, 1).clone(), scale.view(-1, 1, 1)
+        self.register_buffer("shift", shift)
+        self.register_buffer("scale", scale)
+
+        def view(image: Image.Image) -> Tensor:
+            levels = ((pipeline(image) - shift) / scale * 255).round_().clamp_(0, 255)
+            return levels[order.argsort()].byte()
+
+        self.framing = framing.seen_through(view)
+        self.eval()
+
+    def forward(self, x: Tensor) -> Any:
+        if x.shape[1] == 1:
+            x = x.expand(-1, len(self.scale), -1, -1)
+        if x.ndim != 4 or x.shape[1] != len(self.scale):
+            raise ValueError(f"it takes images shaped (n, {len(self.scale)}, height, width)")
+        if x.shape[1:] != self.input_shape:
+            x = self.framing.smooth(x)
+        x = x if self.order is None else x[:, self.order]
+        output = self.network(x * self.scale + self.shift)
+        return getattr(output, "logits", output)
+
+
+def load_timm(name: str, weights: dict[str, Any] | None, trust_code: bool) -> HubModel:
+    with needing_extra("timm"):
+        import timm
+    if "/" in name and ":" not in name:
+        name = f"hf-hub:{name}"
+    if ":" not in name and not timm.is_model(name):
+        close = difflib.get_close_matches(name, timm.list_pretrained() + timm.list_models())
+        hint = f"; did you mean {' or '.join(close)}?" if close else ""
+        raise InputError(f"timm has no model {name!r}{hint}")
+    network = timm.create_model(name, pretrained=weights is None)
+    config = network.pretrained_cfg
+    if weights is not None:
+        head = f"{config.get('classifier')}.weight"
+        for key in weights:
+            if key.endswith(head) and len(weights[key]) != network.num_classes:
+                network.reset_classifier(len(weights[key]))
+        put_weights(network, weights)
+    if not network.num_classes:
+        raise InputError(f"timm's {name} gives features, not classes: it has no classifier")
+    names, codes = config.get("label_names"), ()
+    if names is not None and len(names) != network.num_classes:
+        names = None  # those of the classifier that the weights replaced
+    elif names is None and (subset := timm.data.infer_imagenet_subset(network)):
+        known = timm.data.ImageNetInfo(subset)
+        names, codes = known.label_descriptions(), known.label_names()
+    given = timm.data.resolve_model_data_config(network)
+    channels, *crop = given["input_size"]
+    height, width = (int(side / given["crop_pct"]) for side in crop)
+    framing = Framing(
+        (height, width) if given["crop_mode"] == "squash" or height != width else height,
+        (crop[0], crop[1]),
+        Image.Resampling[given["interpolation"].upper()],
+    )
+    pipeline = timm.data.create_transform(**given)
+    return HubModel(network, pipeline, framing, names, codes, "L" if channels == 1 else "RGB")
+
+
+def load_hf(name: str, weights: dict[str, Any] | None, trust_code: bool) -> HubModel:
+    with needing_extra("transformers"):
+        import transformers
+
+        processor = transformers.AutoImageProcessor.from_pretrained(
+            name, trust_remote_code=trust_code
+        )
+    network, report = transformers.AutoModelForImageClassification.from_pretrained(
+        name, trust_remote_code=trust_code, output_loading_info=True
+    )
+    missing = sorted(key for key in report["missing_keys"] if "num_batches_tracked" not in key)
+    if weights is not None:
+        put_weights(network, weights)
+    elif missing:  # transformers fills them with noise, and carries on
+        raise InputError(f"{name} is not a trained image classifier: it lacks {missing[:4]}")
+    labels = network.config.id2label
+    names = [labels[index] for index in sorted(labels)]
+
+    def pipeline(image: Image.Image) -> Tensor:
+        return processor(image, return_tensors="pt")["pixel_values"][0].float()  # type: ignore[no-any-return]
+
+    mode = "L" if getattr(network.config, "num_channels", 3) == 1 else "RGB"
+    is_named = names[0] != "LABEL_0"
+    return HubModel(network, pipeline, _framing(processor), names if is_named else None, (), mode)
+
+
+def _framing(processor: Any) -> Framing:
+    size = dict(getattr(processor, "size", None) or {})
+    resample = Image.Resampling(getattr(processor, "resample", Image.Resampling.BILINEAR))
+    crop = None
+    if getattr(processor, "do_center_crop", False):
+        crop = processor.crop_size["height"], processor.crop_size["width"]
+    if not (edge := size.get("shortest_edge")):
+        return Framing((size["height"], size["width"]) if size else None, crop, resample)
+    if not (share := getattr(processor, "crop_pct", None)):
+        return Framing(edge, crop or (edge, edge), resample)
+    resize = int(edge / share) if edge < _SQUASHED_FROM else (edge, edge)
+    return Framing(resize, crop or (edge, edge), resample)
