@@ -147,7 +147,7 @@ def _read_setting(
     meter = Meter(batch_size or 4, cap=read_cap(options.get("queries"), len(rows)))
     classifier = Classifier(network, precision, framing=opened.framing)
     classifier, layout = probes.find_input(classifier, meter, rows[:1].to(device), findings)
-    columns = read_columns(getattr(opened, "table", None), network, options)
+    columns = read_columns(opened.table, network, options)
     threat = read_threat(layout, x, norm, eps, options.get("bounds", (0, 1)), columns, findings)
     mean, std = read_normalisation(layout, x, options.get("mean"), options.get("std"), device)
     classifier, x = replace(classifier, mean=mean, std=std), layout.apply(x)

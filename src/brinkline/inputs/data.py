@@ -14,7 +14,9 @@ from brinkline.core.findings import Finding
 from brinkline.core.model import Model
 from brinkline.inputs import arrays, datasets
 from brinkline.inputs.class_names import declared_names, with_indices
+from brinkline.inputs.estimators.labels import own_indices
 from brinkline.inputs.images.folder import holds_images, read_images
+from brinkline.inputs.tables import read_table
 from brinkline.inputs.tensors import (
     Data,
     LazyRows,
@@ -92,19 +94,29 @@ def _read_arrays(
         raw_x, raw_y = arrays.read_npy(Path(data).expanduser(), labels, limit, findings)
     elif labels is not None:
         raise InputError("labels= (--labels) is for an .npy file or images; this data has its own")
+    elif (table := read_table(data, network, options, findings)) is not None:
+        x, y = _read_pair(table.x, table.y, limit, dtype, findings)
+        return Data(x, y, table.class_names or names, table.feature_names, table=table)
     elif datasets.is_named(data):
         raw_x, raw_y, own_names = datasets.read_named(data, options.get("split", "test"), findings)
         names = names or own_names
     else:
         raw_x, raw_y = _as_pair(data, limit)
-    given = as_tensor(raw_x, "x")
-    x = read_rows(given, limit, dtype, findings)
     if raw_y is None:
-        return Data(x, None, names)
-    y = torch.atleast_1d(as_tensor(with_indices(raw_y, names) if names else raw_y, "y"))
+        return Data(read_rows(raw_x, limit, dtype, findings), None, names)
+    raw_y = own_indices(network, raw_y, "label")
+    raw_y = with_indices(raw_y, names) if names else raw_y
+    return Data(*_read_pair(raw_x, raw_y, limit, dtype, findings), names)
+
+
+def _read_pair(
+    raw_x: Any, raw_y: Any, limit: int | None, dtype: torch.dtype, findings: list[Finding]
+) -> tuple[Tensor, Tensor]:
+    given, y = as_tensor(raw_x, "x"), torch.atleast_1d(as_tensor(raw_y, "y"))
+    x = read_rows(given, limit, dtype, findings)
     if len(given) != len(y):
         raise InputError(f"x has {len(given)} rows but y has {len(y)}: the lengths differ")
-    return Data(x, read_classes(y[:limit], "label"), names)
+    return x, read_classes(y[:limit], "label")
 
 
 def _as_pair(data: Any, limit: int | None) -> tuple[Any, Any]:

@@ -13,6 +13,8 @@ from typing import Any
 from torch import nn
 
 from brinkline.core.errors import InputError
+from brinkline.inputs.estimators import saved
+from brinkline.inputs.estimators.adapter import Estimator, is_estimator
 from brinkline.inputs.formats import hub
 from brinkline.inputs.formats.exported import is_exported, load_exported
 from brinkline.inputs.formats.onnx_file import OnnxModel
@@ -44,6 +46,8 @@ def load_model(model: Any, *, weights: Any = None, trust_code: bool = False) -> 
         if not isinstance(model, nn.Module):
             raise InputError("weights= (--weights) needs a torch module, such as file.py:factory")
         put_weights(model, state)
+    if is_estimator(model):
+        model = Estimator(model)
     if not callable(model):
         raise InputError(
             f"the model must be a torch module, a function that returns scores, or one of "
@@ -64,6 +68,10 @@ def _blaming(name: str) -> Iterator[None]:
 
 
 def _from_name(name: str, trust_code: bool) -> Any:
+    if name.lower().startswith(("http://", "https://")):
+        from brinkline.inputs.remote import RemoteModel
+
+        return RemoteModel(name)
     file, _, factory = name.rpartition(":")
     is_factory = file.lower().endswith(".py") and bool(factory)
     path = Path(file if is_factory else name).expanduser()
@@ -82,6 +90,8 @@ def _from_file(path: Path, trust_code: bool) -> Any:
     suffix = path.suffix.lower()
     if suffix == ".onnx":
         return OnnxModel(path)
+    if suffix in saved.SUFFIXES:
+        return saved.load_estimator(path, trust_code)
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             names = archive.namelist()
@@ -110,7 +120,8 @@ def _from_factory(path: Path, name: str) -> Any:
     try:
         members = _run_file(path)
         if name in members:
-            return members[name] if isinstance(members[name], nn.Module) else members[name]()
+            named = members[name]
+            return named if isinstance(named, nn.Module) or is_estimator(named) else named()
     finally:
         sys.path.remove(folder)
     defined = [

@@ -11,6 +11,7 @@ from torch import Tensor
 from brinkline.core.errors import InputError
 from brinkline.core.findings import Finding
 from brinkline.core.rows import indices
+from brinkline.inputs.tables import Table
 
 
 class LazyRows(Protocol):
@@ -35,6 +36,7 @@ class Data:
     row_names: list[str] | None = None
     # For a photo at its own size: the resize and crop that come before the model.
     framing: Callable[[Tensor], Tensor] | None = None
+    table: Table | None = None
 
 
 def read_rows(raw_x: Any, limit: int | None, dtype: torch.dtype, findings: list[Finding]) -> Tensor:
