@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ MODEL = linear_model()
 X, Y = rows_for(MODEL)
 TRUTH = truly_broken(MODEL, X, Y, "linf", 8 / 255)
 EVALUATE = "evaluate net.py:build data.npz --eps 8/255"
+BRINKLINE = [sys.executable, "-m", "brinkline"]
 NET = """
 from neighbour import linear_model
 
@@ -25,6 +27,19 @@ def build():
 def labels_only():
     weight, bias = (value.detach().numpy() for value in build().parameters())
     return lambda x: (x.numpy() @ weight.T + bias).argmax(1)
+
+def noisy():
+    import atexit, ctypes, os
+    model = build()
+    model.register_forward_pre_hook(lambda *_: print("print") or os.write(1, b"write") and None)
+    ctypes.CDLL(None).puts(b"puts")
+    atexit.register(print, "at exit")
+    return model
+
+def interrupted():
+    def forward(x):
+        raise KeyboardInterrupt
+    return forward
 
 def fails():
     raise KeyError("[bold]no weights")
@@ -78,10 +93,63 @@ def test_fingerprints_tell_models_and_data_apart():
         (f"{EVALUATE} --fail-under 0.05", 0),
         (f"{EVALUATE} --fail-under 0.99", 1),
         ("evaluate net.py:labels_only data.npz --eps 8/255 --effort quick --fail-under 0.05", 3),
+        (f"{EVALUATE} --time-limit 1e-9 --fail-under 0", 3),
     ],
 )
 def test_the_gate(command, line, status):
     assert command(line)[0] == status
+
+
+def test_the_gate_passes_at_the_figure_and_fails_just_above(command):
+    command(f"{EVALUATE} --out out")
+    standing = int((~TRUTH).sum()) / 60
+
+    statuses = [command(f"report out --fail-under {bar}")[0] for bar in (standing, standing + 1e-9)]
+    assert statuses == [0, 1]
+
+
+def test_json_is_alone_on_standard_output_however_the_model_prints(command, tmp_path):
+    line = "evaluate net.py:noisy data.npz --eps 8/255 --json --out out --fail-under 0.99"
+    (tmp_path / "neighbour.py").write_text(Path(__file__).with_name("models.py").read_text())
+    run = subprocess.run([*BRINKLINE, *line.split()], capture_output=True, text=True, check=False)
+
+    printed = json.loads(run.stdout)
+    assert run.returncode == printed.pop("gate")["status"] == 1
+    assert printed == json.loads((tmp_path / "out/result.json").read_text())
+    assert printed["command"] == f"brinkline {line}"
+    assert all(word in run.stderr for word in ("print", "write", "puts", "at exit"))
+
+
+def test_report_rebuilds_the_same_page_and_exports(command, tmp_path):
+    command(f"{EVALUATE} --out out")
+    page = (tmp_path / "out/report.html").read_text()
+    (tmp_path / "out/report.html").unlink()
+
+    assert command("report out --format csv") == (0, bl.load("out").to_csv())
+    assert not (tmp_path / "out/report.html").exists()
+    assert command("report out")[0] == 0
+    assert (tmp_path / "out/report.html").read_text() == page
+
+
+def test_ctrl_c_gives_one_line(command):
+    status, text = command("evaluate net.py:interrupted data.npz --eps 0.1 --out out")
+    assert status == 130
+    assert text.strip().startswith("Interrupted.")
+    assert len(text.strip().splitlines()) == 1
+
+
+def test_a_fault_is_not_mistaken_for_a_failed_gate(command, monkeypatch):
+    monkeypatch.setattr("brinkline.report.summary.summary", lambda result: 1 / 0)
+    assert command(f"{EVALUATE} --fail-under 0.05")[0] == 4
+
+
+def test_help_imports_nothing_heavy():
+    line = [sys.executable, "-X", "importtime", "-m", "brinkline", "evaluate", "--help"]
+    run = subprocess.run(line, capture_output=True, text=True, check=True)
+
+    imported = {line.split("|")[-1].strip() for line in run.stderr.splitlines()}
+    assert "--fail-under" in run.stdout
+    assert imported & {"typer", "torch", "numpy", "rich", "jinja2"} == {"typer"}
 
 
 def test_attack_passes_on_the_methods_options(command):
@@ -98,13 +166,15 @@ def test_attack_passes_on_the_methods_options(command):
     ("line", "cause"),
     [
         ("evaluate net.py:build none.npz --eps 0.1", "none.npz does not exist"),
-        ("evaluate net.py:biuld data.npz --eps 0.1", "it defines: build, labels_only, fails"),
+        ("evaluate net.py:biuld data.npz --eps 0.1", "it defines: build, labels_only, noisy"),
         ("evaluate net.py:fails data.npz --eps 0.1", "KeyError: '[bold]no weights'"),
         ("evaluate net.py:build data.npz --eps 8/0", "must be a number"),
         (f"{EVALUATE} --bounds 0,0.5", "outside the bounds"),
         (f"{EVALUATE} --fail-under 45", "a share from 0 to 1"),
         (f"{EVALUATE} --target cat", "class index"),
         (f"{EVALUATE} --out net.py", "cannot write to the folder"),
+        ("attack net.py:build data.npz --eps 0.1 --fail-under 0.5", "no option --fail-under"),
+        ("report nowhere", "cannot read"),
         ("attack net.py:build data.npz --method pgd --eps 0.1 --steps", "--name value"),
     ],
 )
@@ -131,7 +201,7 @@ def test_a_newer_format_is_refused(tmp_path):
 
 
 def test_the_demo_runs_anywhere(tmp_path):
-    line = [sys.executable, "-m", "brinkline", "demo", "--limit", "100", "--out", "out"]
+    line = [*BRINKLINE, "demo", "--limit", "100", "--out", "out"]
     subprocess.run(line, cwd=tmp_path, check=True, capture_output=True)
 
     undefended, trained, masked = (

@@ -46,7 +46,13 @@ def compare(
     if data is None and _is_data(entries[-1]):
         *entries, data = entries  # as in every other command
     json = shared.pop("json", False)
-    keywords = shared | {"eps": eps, "norm": norm, "effort": effort, "prove": prove}
+    keywords: dict[str, Any] = {
+        "eps": eps,
+        "norm": norm,
+        "effort": effort,
+        "prove": prove,
+        **shared,
+    }
     if data is not None:
         keywords = best_device(keywords)
     keywords |= {"out": out, "command": typed_command.get(None)}

@@ -20,5 +20,5 @@ def evaluate(
     **shared: Any,
 ) -> None:
     """Measure accuracy under the strongest attack."""
-    own = {"norm": norm, "eps": eps, "effort": effort, "prove": prove}
+    own: dict[str, Any] = {"norm": norm, "eps": eps, "effort": effort, "prove": prove}
     run_and_report(bl.evaluate, model, data, **own, **shared)

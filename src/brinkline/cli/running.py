@@ -41,24 +41,6 @@ def run_and_report(
     return result
 
 
-def saving(call: Callable[..., R]) -> Callable[..., R]:
-    """Gives out=, overwrite= and command= to a call that keeps no journal."""
-
-    def save_after(*arguments: Any, command: str | None, **keywords: Any) -> R:
-        from brinkline.evaluation.storage import prepare
-
-        out, overwrite = keywords.pop("out", None), keywords.pop("overwrite", False)
-        if out is not None:
-            prepare(out)  # before the work, so that none is lost to a bad folder
-        result = call(*arguments, **keywords)
-        result.details["command"] = command
-        if out is not None:
-            result.save(out, overwrite)
-        return result
-
-    return save_after
-
-
 def print_summary(result: "Stored", folder: Path | None) -> None:
     from brinkline.report.summary import summary, summary_line
 

@@ -42,8 +42,8 @@ def train(
 
     threat = {key: shared.pop(key) for key in shared.keys() & {"bounds", "seed", "device"}}
     threat = best_device(threat) | {"eps": eps, "norm": norm}
-    keywords = shared | {"architecture": architecture, "out": out, "batch_size": batch_size}
-    keywords |= {"epochs": epochs, "rate": rate}
+    keywords: dict[str, Any] = {"architecture": architecture, "out": out, **shared}
+    keywords |= {"batch_size": batch_size, "epochs": epochs, "rate": rate}
     own = method_keywords(context.args)
     held_out = None if test is None else _read_test(test, test_limit, data, eps)
     with showing_training(TrainingWarning) as progress:

@@ -61,7 +61,7 @@ def _accuracies(result: Result) -> Chart | None:
     axis = f"Radius, in {words.norm_name(result)}"
     if isinstance(result.details["threat"]["eps"], list):
         axis = "Share of each feature's radius"
-    note += " brinkline distance measures the whole curve."
+    note += " The distance command measures the whole curve."
     return Chart(_ACCURACY, note, axis, _ticks(reach), lines)
 
 

@@ -22,7 +22,7 @@ class Example:
     original: pictures.Picture | None = None
     change: pictures.Picture | None = None
     example: pictures.Picture | None = None
-    magnified: str = ""
+    largest: str = ""  # change to one value, which its picture shows at full contrast
     cells: list[Cell] = field(default_factory=list)
     changed: int = 0
 
@@ -34,7 +34,8 @@ def examples(result: Stored, most: int) -> list[Example]:
     if rows is None or clean is None:
         alone = [_example(result, row, None) for row in is_example.nonzero()[:most, 0].tolist()]
         return [one for one in alone if one.example is not None]
-    places = is_example[rows].nonzero()[:most, 0].tolist()
+    places = is_example[rows].nonzero()[:, 0].tolist()
+    places = places[:: max(1, len(places) // most)][:most]
     return [_example(result, int(rows[place]), clean[place]) for place in places]
 
 
@@ -53,7 +54,7 @@ def _example(result: Stored, row: int, clean: Tensor | None) -> Example:
             change = image - original
             shown.original = pictures.picture(original, low, high)
             shown.change = pictures.change_picture(change)
-            shown.magnified = f"{(high - low) / (float(np.abs(change).max()) or 1):,.0f}"
+            shown.largest = words.size_in_words(float(np.abs(change).max()))
     elif clean is not None:
         shown.cells = changed_cells(result, clean.numpy(), moved, _CELLS)
         shown.changed = int((moved != clean.numpy()).sum())

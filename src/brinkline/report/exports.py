@@ -19,7 +19,7 @@ _MARKDOWN = re.compile(r"[\\`*_\[\]|~$#!@]|:(?=//)|(?<=www)\.")
 _LATEX = str.maketrans(
     {
         **{mark: f"\\{mark}" for mark in "&%$#_{}"},
-        **{mark: f"{{{mark}}}" for mark in "[]*-`'"},  # after \\, or as half of a ligature
+        **{mark: f"{{{mark}}}" for mark in "[]*`"},  # these have a meaning after \\ or !
         "\\": r"\textbackslash{}",
         "~": r"\textasciitilde{}",
         "^": r"\textasciicircum{}",
@@ -127,4 +127,4 @@ def _markdown_table(header: list[str], rule: list[str], lines: list[list[str]]) 
 
 
 def _latex(text: str) -> str:
-    return words.one_line(text).translate(_LATEX)
+    return re.sub("-(?=-)", "-{}", words.one_line(text).translate(_LATEX))

@@ -11,7 +11,7 @@ from brinkline.report.words import class_name
 
 @dataclass(frozen=True)
 class Outcome:
-    tone: str  # how it is drawn: given, broken, open, proved or skipped
+    tone: str  # how it is drawn: one of _TONES
     name: str
     meaning: str
     rows: Tensor  # every row has exactly one outcome
@@ -29,6 +29,7 @@ class Tally:
 
 
 _Rule = tuple[str, str, str, Tensor]
+_TONES = ("given", "broken", "skipped", "rejected", "open", "proved")
 _UNREACHED = ("skipped", "Unfinished", "The run stopped before these rows had their full search.")
 
 
@@ -38,9 +39,8 @@ def outcomes(result: Stored) -> list[Outcome]:
     for tone, name, meaning, holds in _rules(result):
         found.append(Outcome(tone, name, meaning, left & holds))
         left = left & ~holds
-    order = ("given", "broken", "skipped", "open", "proved")
     shown = [one for one in found if one.count or one.tone not in ("given", "skipped")]
-    return sorted(shown, key=lambda one: order.index(one.tone))
+    return sorted(shown, key=lambda one: _TONES.index(one.tone))
 
 
 def _rules(result: Stored) -> list[_Rule]:
@@ -53,7 +53,7 @@ def _rules(result: Stored) -> list[_Rule]:
         return [
             ("given", "Wrong when clean", "The model errs with no attack.", ~result.correct),
             ("broken", "Broken", checked, result.broken),
-            *[("proved", "Proved", proved, result.certified)] * was_proof_tried(result),
+            *[("proved", "Proved", proved, result.certified)] * (result.proved is not None),
             unreached,
             ("open", "Not broken", unknown, every),
         ]
@@ -63,8 +63,8 @@ def _rules(result: Stored) -> list[_Rule]:
             ("given", "No example", "The source gave no example to try.", ~result.tried),
             ("broken", "Wrong, accepted", "A wrong answer got past the rejection.", erred),
             unreached,
-            ("open", "Rejected", "The model gave no answer on the example.", ~result.accepted),
-            ("proved", "Right, accepted", "The model answered the example rightly.", every),
+            ("rejected", "Rejected", "The model gave no answer on the example.", ~result.accepted),
+            ("open", "Right, accepted", "The model answered the example rightly.", every),
         ]
     already = "The clean row already gets the answer that the attack seeks."
     return [
@@ -73,10 +73,6 @@ def _rules(result: Stored) -> list[_Rule]:
         unreached,
         ("open", "Not fooled", "No example was found. A stronger attack may find one.", every),
     ]
-
-
-def was_proof_tried(result: Stored) -> bool:
-    return isinstance(result, Result) and result.certified_accuracy is not None
 
 
 def tallies(result: Stored, found: list[Outcome]) -> list[Tally]:
