@@ -13,6 +13,7 @@ from brinkline.evaluation.results import Distances, Found, Result, Risk, load
 from brinkline.evaluation.risk import risk
 from brinkline.evaluation.signs import warning_signs
 from brinkline.inputs.rejection import RejectBelow
+from brinkline.inputs.remote import RemoteModel
 from brinkline.training.folder import load_model
 from brinkline.training.train import train
 
@@ -26,6 +27,7 @@ __all__ = [
     "Found",
     "InputError",
     "RejectBelow",
+    "RemoteModel",
     "Reparameterised",
     "Result",
     "Risk",

@@ -1,10 +1,8 @@
 """What a model offers an attacker: gradients, scores, or only labels."""
 
-from collections.abc import Callable
 from typing import Any, Literal
 
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from brinkline.core.errors import InputError
 from brinkline.core.model import Meter, Model
@@ -13,14 +11,13 @@ from brinkline.inputs.arguments import read_count
 from brinkline.inputs.classifier import Classifier, Logits
 from brinkline.inputs.outputs import Reader
 from brinkline.inputs.probes import is_remote
+from brinkline.inputs.torch_use import TorchUse
 
 Access = Literal["gradients", "scores", "labels"]
 
 _LEAST_SET_UP = 8  # queries that tell how the model takes rows and what it returns
 _COPYING_PASSES = 200
 _BATCH_VALUES, _BATCH_ROWS = 1 << 18, 4096
-_LEAVES_TORCH = {"numpy", "__array__", "__dlpack__", "tolist"}
-_LAYERS = ("linear", "conv", "mm", "matmul", "einsum", "cdist", "tensordot", "embedding")
 
 
 def read_cap(queries: Any, rows: int) -> int | None:
@@ -69,24 +66,7 @@ def queried_model(
 
 
 def _is_opaque(model: Model, row: Tensor) -> bool:
-    """The row leaves torch and meets no layer, so that there is nothing to mend."""
-    with _Names() as seen:
+    seen = TorchUse()
+    with seen:
         model.scores(row)
-    has_layer = any(layer in name for name in seen.names for layer in _LAYERS)
-    return bool(seen.names & _LEAVES_TORCH) and not has_layer
-
-
-class _Names(TorchFunctionMode):
-    """Collects the names of the torch operations that run."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.names: set[str] = set()
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        output = func(*args, **(kwargs or {}))
-        if output is not NotImplemented:  # as for a tensor times an array
-            self.names.add(getattr(func, "__name__", ""))
-        return output
+    return seen.is_opaque

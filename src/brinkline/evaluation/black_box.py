@@ -12,11 +12,12 @@ from brinkline.attacks.queries.combined import best_queries
 from brinkline.attacks.queries.oracle import Oracle, Pool
 from brinkline.core.findings import Finding
 from brinkline.core.judge import Judge
-from brinkline.core.model import Model
+from brinkline.core.model import Model, OutOfTime
 from brinkline.core.rows import indices
 from brinkline.evaluation.effort import read_effort
 from brinkline.evaluation.setting import Setting
 from brinkline.evaluation.signs import spread
+from brinkline.inputs.probes import is_remote
 
 _POOL_ROWS = 64
 _MOST_VOTES, _QUERIES_PER_VOTE = 41, 25
@@ -69,8 +70,13 @@ def ask_only(
         )
     if setting.given is not None and setting.given.model.differentiable:
         oracle.sources = [setting.given.model]
-    if oracle.radius and oracle.unit.any():
-        search(oracle)
+    try:
+        if oracle.radius and oracle.unit.any():
+            search(oracle)
+    except OutOfTime:
+        if is_remote(setting.network):
+            setting.network.keep_answers()  # type: ignore[attr-defined]
+        raise
     return scores
 
 

@@ -1,6 +1,8 @@
 """Questions put to a model on a few rows, before any budget is spent."""
 
+import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,6 +16,7 @@ from brinkline.core.model import Meter, Model
 from brinkline.core.threat import Threat
 from brinkline.inputs.classifier import Classifier
 from brinkline.inputs.layout import Layout, find_layout
+from brinkline.inputs.torch_use import TorchUse
 
 _SAMPLE_ROWS = 4
 _HALVINGS, _REPEATS = 10, 10
@@ -33,19 +36,26 @@ class OnArrays:
 def find_input(
     classifier: Classifier, meter: Meter, row: Tensor, findings: list[Finding]
 ) -> tuple[Classifier, Layout]:
-    """How the model takes its rows. A function that fails on tensors is given arrays."""
-    try:
+    """How the model takes its rows. A function that is written for NumPy is given arrays."""
+    if isinstance(classifier.network, nn.Module) or is_remote(classifier.network):
         return classifier, find_layout(Model(classifier, meter), row, findings)
+    on_arrays = replace(classifier, network=OnArrays(classifier.network))
+    try:
+        # NumPy warns whenever it mixes a tensor with an array.
+        with TorchUse() as seen, warnings.catch_warnings(action="ignore"):
+            layout = find_layout(Model(classifier, meter), row, findings)
     except InputError as on_tensors:
-        if isinstance(classifier.network, nn.Module) or is_remote(classifier.network):
-            raise
-        classifier = replace(classifier, network=OnArrays(classifier.network))
         try:
-            return classifier, find_layout(Model(classifier, meter), row, findings)
-        except InputError as on_arrays:
-            if str(on_arrays) == str(on_tensors):
+            return on_arrays, find_layout(Model(on_arrays, meter), row, findings)
+        except InputError as failure:
+            if str(failure) == str(on_tensors):
                 raise
-            raise InputError(f"{on_tensors}. Given a NumPy array, {on_arrays}") from on_tensors
+            raise InputError(f"{on_tensors}. Given a NumPy array, {failure}") from on_tensors
+    if seen.wants_arrays and not hasattr(classifier.network, "surrogate"):
+        with suppress(InputError):
+            Model(on_arrays, meter).scores(layout.apply(row))
+            return on_arrays, layout
+    return classifier, layout
 
 
 def is_remote(network: Any) -> bool:

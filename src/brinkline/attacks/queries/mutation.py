@@ -67,6 +67,5 @@ def _mutated(oracle: Oracle, rows: Tensor, change: Tensor, sizes: Tensor) -> Ten
     if not oracle.norm.counts:
         low, high = low.maximum(-size[:, None]), high.minimum(size[:, None])
     fresh = torch.lerp(low, high, ((values - 0.5) / _INNER + 0.5).clamp_(0, 1))
-    return cut_to(
-        oracle, rows, torch.where(redrawn, fresh, change.masked_fill(undone, 0)), size
-    ).unflatten(0, sizes.shape)
+    mutated = torch.where(redrawn, fresh, change.masked_fill(undone, 0))
+    return cut_to(oracle, rows, mutated, size).view(*sizes.shape, -1)
