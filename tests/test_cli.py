@@ -91,7 +91,7 @@ def test_fingerprints_tell_models_and_data_apart():
     ("line", "status"),
     [
         (f"{EVALUATE} --fail-under 0.05", 0),
-        (f"{EVALUATE} --fail-under 0.99", 1),
+        (f"{EVALUATE} --fail-under 99%", 1),
         ("evaluate net.py:labels_only data.npz --eps 8/255 --effort quick --fail-under 0.05", 3),
         (f"{EVALUATE} --time-limit 1e-9 --fail-under 0", 3),
     ],
@@ -139,7 +139,7 @@ def test_ctrl_c_gives_one_line(command):
 
 
 def test_a_fault_is_not_mistaken_for_a_failed_gate(command, monkeypatch):
-    monkeypatch.setattr("brinkline.report.summary.summary", lambda result: 1 / 0)
+    monkeypatch.setattr("brinkline.report.summary.summary", lambda *_: 1 / 0)
     assert command(f"{EVALUATE} --fail-under 0.05")[0] == 4
 
 
@@ -174,7 +174,7 @@ def test_attack_passes_on_the_methods_options(command):
         (f"{EVALUATE} --target cat", "class index"),
         (f"{EVALUATE} --out net.py", "cannot write to the folder"),
         ("attack net.py:build data.npz --eps 0.1 --fail-under 0.5", "no option --fail-under"),
-        ("report nowhere", "cannot read"),
+        ("report nowhere", "not the folder of a result"),
         ("attack net.py:build data.npz --method pgd --eps 0.1 --steps", "--name value"),
     ],
 )

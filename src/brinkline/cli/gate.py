@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import IntEnum
+from fractions import Fraction
 from typing import TYPE_CHECKING
 
 from brinkline.core.errors import InputError
@@ -26,9 +27,13 @@ class Decision:
     message: str
 
 
-def read_gate(share: float, flag: str) -> float:
+def read_gate(text: str, flag: str) -> float:
+    try:
+        share = float(Fraction(text.removesuffix("%")) / (100 if text.endswith("%") else 1))
+    except (ValueError, ArithmeticError):
+        share = -1
     if not 0 <= share <= 1:
-        raise InputError(f"{flag} is a share from 0 to 1, such as 0.45, not {share:g}")
+        raise InputError(f"{flag} is a share from 0 to 1, such as 0.45 or 45%, not {text}")
     return share
 
 

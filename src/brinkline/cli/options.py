@@ -88,7 +88,7 @@ OUTPUT: Options = {
 }
 GATE: Options = {
     "fail_under": Option(
-        float, "Exit with 1 below this accuracy, and 3 if it cannot be trusted.", "SHARE", read_gate
+        str, "Exit with 1 below this accuracy, and 3 if it cannot be trusted.", "SHARE", read_gate
     ),
 }
 SCALE: Options = {

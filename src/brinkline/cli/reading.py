@@ -33,7 +33,10 @@ def method_keywords(arguments: list[str]) -> dict[str, Any]:
     words = [part for word in arguments for part in word.split("=", 1)]
     names, values = words[::2], words[1::2]
     if len(names) != len(values) or not all(name.startswith("--") for name in names):
-        raise InputError(f"write the method's options as --name value, not {' '.join(arguments)!r}")
+        raise InputError(
+            "write the method's options as --name value, with true or false for a switch, "
+            f"not {' '.join(arguments)!r}"
+        )
     keywords = {n[2:].replace("-", "_"): literal(v) for n, v in zip(names, values, strict=True)}
     if taken := keywords.keys() & _NOT_A_METHODS:
         raise InputError(f"this command has no option --{min(taken).replace('_', '-')}")

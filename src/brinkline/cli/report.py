@@ -36,7 +36,7 @@ def report(
     json = shared.get("json", False)
     if json and export:
         raise InputError("--json and --format would share standard output; give one of them")
-    folder = folder.parent if folder.is_file() else folder
+    folder = folder.parent if folder.name in ("result.json", "report.html") else folder
     result = bl.load(folder)
     if export is not None:
         print(FORMATS[export](result), end="")

@@ -1,5 +1,6 @@
 """What every command does around its call: progress, the summary, JSON and the gate."""
 
+import shutil
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -44,7 +45,7 @@ def run_and_report(
 def print_summary(result: "Stored", folder: Path | None) -> None:
     from brinkline.report.summary import summary, summary_line
 
-    print(summary(result))
+    print(summary(result, shutil.get_terminal_size().columns if sys.stdout.isatty() else None))
     if folder is not None:
         print(summary_line("Saved in", folder))
         print(summary_line("Report", folder / "report.html"))

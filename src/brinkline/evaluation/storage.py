@@ -107,6 +107,8 @@ def holds_result(folder: str | PathLike[str]) -> bool:
 
 def read(folder: str | PathLike[str]) -> tuple[dict[str, Any], dict[str, Tensor]]:
     path = Path(folder).expanduser()
+    if not holds_result(path):
+        raise InputError(f"{path} is not the folder of a result: it has no {_SUMMARY}")
     summary = read_versioned(path / _SUMMARY, _READABLE)
     try:
         with zipfile.ZipFile(path / _ARRAYS) as archive:

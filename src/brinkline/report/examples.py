@@ -43,6 +43,8 @@ def _example(result: Stored, row: int, clean: Tensor | None) -> Example:
     label = words.class_name(result, int(result.labels[row]))
     before, after = words.answers(result, row) or ("", "")
     size = f"{words.norm_name(result)} {words.size_in_words(float(result.distance[row]))}"
+    if isinstance(result.details["threat"]["eps"], list):
+        size = ""  # it would mix the features' units
     shown = Example(words.row_name(result, row), label, before, after, size)
     moved = result.adversarial[row].numpy()
     image = pictures.as_image(result, moved)

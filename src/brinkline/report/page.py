@@ -47,6 +47,7 @@ def _overview(result: Stored, most_examples: int) -> dict[str, Any]:
     return {
         "title": _TITLES.get(result.kind, result.kind.capitalize()),
         "subtitle": words.threat_in_words(result),
+        "subject": " on ".join(filter(None, map(result.details.get, ("model_name", "data_name")))),
         "rows": len(result),
         "verdict": verdict.verdict(result),
         "scope": verdict.scope(result),
@@ -54,7 +55,7 @@ def _overview(result: Stored, most_examples: int) -> dict[str, Any]:
         "figures": verdict.figures(result),
         "outcomes": outcomes(result),
         "chart": chart(result),
-        "findings": sorted(result.findings, key=lambda finding: not finding.casts_doubt),
+        "findings": result.findings,
         "examples": examples(result, most_examples),
     }
 

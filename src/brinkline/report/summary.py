@@ -1,17 +1,21 @@
 """A result in a few lines."""
 
+import textwrap
+
 from brinkline.evaluation.results import Distances, Found, Result, Risk, Stored
 from brinkline.report import words
 from brinkline.report.columns import changed_columns
 from brinkline.report.risk import risk_lines
+from brinkline.report.verdict import statement
 from brinkline.report.words import percent
 
-_COLUMNS = 5
+_COLUMNS, _INDENT = 5, 16
 
 Lines = list[tuple[str, str]]
 
 
-def summary(result: Stored) -> str:
+def summary(result: Stored, width: int | None = None) -> str:
+    """Lines longer than `width` are wrapped."""
     lines = [("Threat", words.threat_in_words(result))]
     if words.is_by_queries(result):
         lines.append(("Access", str(words.access_in_words(result))))
@@ -29,11 +33,17 @@ def summary(result: Stored) -> str:
         lines.append(("Verdict", "Unfinished: this is only the bound reached so far."))
     elif not result.trustworthy:
         lines.append(("Verdict", "This figure cannot be trusted: see the warnings."))
-    return "\n".join(summary_line(name, text) for name, text in lines)
+    return "\n".join(summary_line(name, text, width) for name, text in lines)
 
 
-def summary_line(name: str, text: object) -> str:
-    return f"{name:<16}{words.one_line(str(text))}"
+def summary_line(name: str, text: object, width: int | None = None) -> str:
+    line = f"{name:<{_INDENT}}{words.one_line(str(text))}"
+    if width is None or len(line) <= width:
+        return line
+    indent = " " * _INDENT
+    return textwrap.fill(
+        line, width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+    )
 
 
 def _bracket(result: Result) -> Lines:
@@ -54,14 +64,14 @@ def _bracket(result: Result) -> Lines:
 
 
 def _fooled(result: Found) -> Lines:
+    if len(result) == 1:
+        return [("Outcome", statement(result))]
     unchanged = int((result.distance == 0).sum())
     fooled = _count(result.success_rate, result)
     lines = [("Fooled", f"{fooled}, {unchanged:,} of them with no change")]
     changes = result.distance[result.success & (result.distance > 0)]
     if len(changes):
         lines.append(("Change", f"mean {changes.mean():.4g}, largest {changes.max():.4g}"))
-    if len(result) == 1 and (answers := words.answers(result, 0)):
-        lines.append(("Answer", "{}, and after the attack {}".format(*answers)))
     return lines
 
 

@@ -18,14 +18,14 @@ class Figure:
 def verdict(result: Stored) -> str:
     """Doubt comes before the figure, so that the sentence cannot be quoted without it."""
     if not result.finished:
-        return f"This run is unfinished. So far, {_statement(result)}."
+        return f"This run is unfinished. So far, {statement(result)}."
     if not result.trustworthy:
-        return f"This figure cannot be trusted: {_statement(result)}."
-    statement = _statement(result)
-    return f"{statement[0].upper()}{statement[1:]}."
+        return f"This figure cannot be trusted: {statement(result)}."
+    text = statement(result)
+    return f"{text[0].upper()}{text[1:]}."
 
 
-def _statement(result: Stored) -> str:
+def statement(result: Stored) -> str:
     rows = counted(len(result))
     if isinstance(result, Result):
         return _bracket(result)
@@ -85,6 +85,8 @@ def scope(result: Stored) -> str:
             "l0": f"change up to {size} of the input values freely (L0).",
             "l0-pixels": f"change up to {size} of the pixels freely (L0).",
         }.get(norm, f"make any change of length up to {size} ({words.norm_name(result)}).")
+    if limits := words.restrictions(result):
+        allowed += f" The attack must respect {' and '.join(limits)}."
     goal = "Only the target class counts." if threat["targeted"] else "Any wrong class counts."
     access = f" The attacks saw {words.access_in_words(result)}." * words.is_by_queries(result)
     return f"{allowed} {goal}{access}"

@@ -45,9 +45,21 @@ def threat_in_words(result: Stored) -> str:
     parts, eps = [norm_name(result)], threat["eps"]
     if eps is not None:
         parts.append(f"radius {'per feature' if isinstance(eps, list) else size_in_words(eps)}")
-    if threat.get("pixels") == "8bit":
-        parts.append("8-bit images")
+    parts += restrictions(result)
     return ", ".join([*parts, "targeted" if threat["targeted"] else "untargeted"])
+
+
+def restrictions(result: Stored) -> list[str]:
+    """What narrows the attack beyond its radius, and so must be quoted with the figure."""
+    threat = result.details["threat"]
+    return [
+        *(
+            counted(len(threat[kind]), f"{kind} column")
+            for kind in ("frozen", "integer")
+            if threat.get(kind)
+        ),
+        *["8-bit images"] * (threat.get("pixels") == "8bit"),
+    ]
 
 
 def access_in_words(result: Stored) -> str | None:
