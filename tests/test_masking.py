@@ -15,6 +15,7 @@ from models import (
     true_distance,
     truly_broken,
 )
+from scipy.ndimage import median_filter
 from torch import nn
 
 import brinkline as bl
@@ -188,6 +189,23 @@ def test_an_opaque_step_in_a_net_is_learned(how):
     assert 0.2 < bare.robust_accuracy < 0.8
     assert result.broken.sum() >= bare.broken.sum() - 1
     assert "stand-in" in result.findings[0].message
+
+
+def test_a_median_filter_outside_torch_is_as_weak_as_one_inside():
+    def inside(x):
+        patches = F.unfold(F.pad(x, [1] * 4, mode="replicate"), 3)
+        return patches.view(len(x), 3, 9, 8, 8).median(2).values
+
+    def outside(x):
+        return torch.from_numpy(median_filter(x.detach().numpy(), (1, 1, 3, 3), mode="nearest"))
+
+    plain, opaque = (Wrapped(small_cnn(), step) for step in (inside, outside))
+    x, _ = rows_for(plain, rows=8, shape=(3, 8, 8))
+    with open_setting(opaque, (x, torch.zeros(8)), "linf", EPS) as setting:
+        found = mend(setting).surrogates[0].gradient(x, lambda logits: logits[:, 0])[2]
+
+    (true,) = torch.autograd.grad(plain(x.requires_grad_())[:, 0].sum(), x)
+    torch.testing.assert_close(found, true)
 
 
 def test_labels_from_outside_torch_get_queries_and_no_trust():

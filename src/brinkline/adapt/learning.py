@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from brinkline.adapt.picking import pick_between
 from brinkline.adapt.remedy import Bridge, Remedy
 from brinkline.adapt.stand_ins import Family, Fit, dense_family, local_families
 from brinkline.adapt.watching import Place
@@ -46,10 +47,15 @@ def with_stand_ins(
         return remedy
     changes = _changes(remedy, {place for link in links for place in link}, batches)
     unseen = next(changes)
+    bridges = dict(remedy.bridges)
+    links = [link for link in links if unseen.keys() >= set(link)]
+    for source, place in links:
+        if pick := pick_between(unseen[source][0], unseen[place][0]):
+            bridges[place] = Bridge(source, pick, fit=1)
     fits = [
         (source, place, Fit(family))
         for source, place in links
-        if source in unseen and place in unseen
+        if place not in bridges or bridges[place].fit < 1
         for family in lesson.families(unseen[source][0], unseen[place][0])
     ]
     next(changes)  # shares a batch with the unseen pair
@@ -62,7 +68,6 @@ def with_stand_ins(
             fit.add(pairs[source], pairs[place])
         if rounds >= _LEAST_BATCHES:
             hungry = [f for f in hungry if f[2].samples < _SAMPLES_PER_WEIGHT * f[2].family.width]
-    bridges = dict(remedy.bridges)
     for source, place, fit in fits:
         stand_in, cosine = fit.solve(unseen[source], unseen[place])
         held = bridges[place].fit if place in bridges else _LEAST_FIT

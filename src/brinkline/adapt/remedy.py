@@ -1,11 +1,11 @@
 """A classifier with its forward pass intact and its backward pass mended."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from brinkline.adapt.stand_ins import StandIn
 from brinkline.adapt.watching import Operations, Place, Submodules, Visit, Watcher
 from brinkline.core.graft import graft
 from brinkline.inputs.classifier import Logits
@@ -16,7 +16,7 @@ class Bridge:
     """BPDA: differentiate a tensor as a multiple, or a learned function, of an earlier one."""
 
     source: Place
-    through: float | StandIn
+    through: float | Callable[[Tensor, Tensor], Tensor]  # a function takes source and target
     fit: float  # the cosine between the tensor's changes and those that the bridge predicts
 
     def twin(self, source: Tensor, target: Tensor) -> Tensor:

@@ -10,11 +10,12 @@ from brinkline.adapt.eot import FRESH_DRAWS
 from brinkline.adapt.explaining import where_output, where_random
 from brinkline.adapt.probes import input_symptom, saturated_share
 from brinkline.attacks.accepted import accepted
-from brinkline.attacks.square import square
+from brinkline.attacks.queries.combined import query_attack
 from brinkline.core.findings import Finding
 from brinkline.core.judge import Judge
 from brinkline.core.model import Model
 from brinkline.core.problem import Problem
+from brinkline.evaluation import black_box
 from brinkline.evaluation.audit import Offer, PlainFigure, plain_figure, remaining_signs
 from brinkline.evaluation.chance import ChanceSearch
 from brinkline.evaluation.distance import read_plan
@@ -53,6 +54,8 @@ class Adaptive:
 
     def attack(self, judge: Judge) -> tuple[Tensor, Tensor]:
         """Each row's chance of a right answer, clean and under attack."""
+        if self.setting.access != "gradients":
+            return black_box.attack_part(self.setting, judge, self.name)
         with judge.stage("diagnosis"):
             gradients = self._gradients
         part = _Part(self.setting, self.name, gradients)
@@ -99,9 +102,8 @@ class _Part:
                 self._seek_accepted_errors(judge, self.blind)
             self.misled |= failed and len(judge.standing()) > 0
             self._audit(judge, right, right & ~judge.success, judge.submit)
-            if self.misled and not problem.threat.norm.sparse:
-                with judge.stage("Square"):
-                    square(judge, queries=self.effort.queries)
+            if self.misled:
+                query_attack(judge, queries=self.effort.queries)
         return right, right & ~judge.success
 
     def _search(self, judge: Judge) -> bool:

@@ -39,6 +39,7 @@ def _choices(details: dict[str, Any]) -> dict[str, Any]:
 
 
 def _contrast(name: str, old: Any, new: Any) -> str:
+    old, new = (f"{value:g}" if isinstance(value, float) else value for value in (old, new))
     values = f" ({old} then, {new} now)"
     return ("the radius eps" if name == "eps" else name) + (values if len(values) < 80 else "")
 

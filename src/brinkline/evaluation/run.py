@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 import time
 from collections.abc import Callable
 from numbers import Real
@@ -33,7 +34,11 @@ def entry_point(call: Callable[P, R]) -> Callable[P, R]:
             if not run.team.leads:
                 return call(*arguments, **options)
             with claimed_folder(out) as run.folder:
-                return _kept(call(*arguments, **options), run)
+                result = call(*arguments, **options)
+                for key, given in zip(("model_name", "data_name"), arguments, strict=False):
+                    if isinstance(given, str | os.PathLike):
+                        result.details[key] = os.fspath(given)
+                return _kept(result, run)
 
     return running
 

@@ -14,7 +14,6 @@ from brinkline.adapt.eot import vote_shares
 from brinkline.core import randomness
 from brinkline.core.errors import InputError
 from brinkline.core.findings import Finding
-from brinkline.core.judge import Judge
 from brinkline.core.model import Meter, Model
 from brinkline.core.norms import clip
 from brinkline.core.problem import Problem
@@ -89,13 +88,6 @@ class Setting:
 
     def rows_of(self, index: int, parts: int) -> Tensor:
         return torch.arange(*(len(self.whole) * edge // parts for edge in (index, index + 1)))
-
-    def solve(self, work: Callable[[Judge], None]) -> tuple[Tensor, Tensor]:
-        from brinkline.evaluation.solving import solve
-
-        solved = solve(self, work)
-        self.findings += solved.findings()
-        return solved.examples(), solved.fields()["distance"]
 
 
 @contextmanager

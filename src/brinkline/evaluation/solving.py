@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from brinkline.adapt.wary import WaryJudge
+from brinkline.core.errors import InputError
 from brinkline.core.judge import Judge
 from brinkline.core.model import OutOfTime
 from brinkline.evaluation import storage
@@ -21,6 +22,7 @@ from brinkline.evaluation.setting import Setting
 from brinkline.evaluation.solved import Solved
 from brinkline.evaluation.team import Plan
 from brinkline.inputs.borrowing import own_process_state
+from brinkline.inputs.probes import is_remote
 
 # Handles one part, and keeps no state for the next. It may return columns, with an entry per row,
 # and add to the setting's findings.
@@ -32,6 +34,8 @@ _GRACE = 3.0  # seconds past a time limit, for classifying the rows that were no
 def solve(setting: Setting, work: Work, **choices: Any) -> Solved:
     """`choices` are the call's own settings, which tell this run from others."""
     run, details = setting.run, run_details(setting, choices)
+    if run.team.store is not None and is_remote(setting.network):
+        raise InputError("a remote model's rate limit cannot be shared among processes")
     if not run.team.leads:
         plan = run.team.await_plan(details)
         for index in run.team.claims(plan):
