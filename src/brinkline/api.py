@@ -1,5 +1,6 @@
 """The public names."""
 
+from brinkline import defences
 from brinkline.adapt.tools import BPDA, EOT, Reparameterised
 from brinkline.core.errors import InputError
 from brinkline.core.findings import Finding
@@ -35,6 +36,7 @@ __all__ = [
     "attack",
     "binarization_test",
     "compare",
+    "defences",
     "distance",
     "evaluate",
     "load",
