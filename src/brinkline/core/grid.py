@@ -18,6 +18,8 @@ class Grid:
     levels: Tensor
 
     def nearest(self, point: Tensor) -> Tensor:
+        if self.levels.numel() == 1 and self.levels > 0:  # photos are large
+            return (point * float(self.levels)).round_().div_(float(self.levels))
         return self._values(self._steps(point).round(), point)
 
     def exact(self, point: Tensor) -> Tensor:

@@ -93,12 +93,17 @@ class Threat:
         """To the nearest values, but `outwards` more of each row's go away from the origin."""
         assert self.levels is not None
         grid, region = Grid(self.levels), self.around(origin)
+        has_budget = self.eps is not None and self.norm is not LINF and not self.norm.counts
+        if outwards == 0 and not has_budget:
+            return region.clip(grid.nearest(point))
         inner, outer, nearness = grid.either_side(origin, point, (region.lower, region.upper))
+        if outwards >= math.prod(origin.shape[1:]) and not has_budget:
+            return torch.where(nearness > 0, outer, inner)
         order = nearness.flatten(1).argsort(dim=1, descending=True, stable=True)
         count = per_row((nearness > 0.5).flatten(1).sum(1) + outwards, point)
         goes_out = (order.argsort(1).view_as(point) < count) & (nearness > 0)
         wanted = torch.where(goes_out, outer, inner)
-        if self.eps is None or self.norm is LINF or self.norm.counts:
+        if self.eps is None or not has_budget:
             return wanted
         return grid.within_ball(
             origin, inner, wanted, order, self.eps, 1 + (self.norm is EUCLIDEAN)

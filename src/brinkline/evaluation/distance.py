@@ -4,6 +4,8 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, Unpack
 
+import torch
+
 from brinkline.adapt.eot import mean_logits
 from brinkline.attacks.queries.combined import best_queries, query_attack
 from brinkline.attacks.smallest_change import PLANS, Plan, smallest_change
@@ -14,6 +16,7 @@ from brinkline.core.model import Model
 from brinkline.core.rows import indices
 from brinkline.evaluation import black_box
 from brinkline.evaluation.effort import read_effort
+from brinkline.evaluation.exact_first import SECONDS, ExactFirst
 from brinkline.evaluation.gradient_check import gradients_mislead, has_flat_rows
 from brinkline.evaluation.mending import mend
 from brinkline.evaluation.results import Distances
@@ -51,9 +54,13 @@ def distance(
         work: Work = partial(_by_queries, setting, effort)
         if setting.access == "gradients":
             work = _Search(setting, plan, effort)
+        if exact := ExactFirst.of(setting, SECONDS[effort.lower()]):
+            work = partial(exact.distances, search=work)
         solved = solve(setting, work, effort=effort.lower())
         fields, goal = solved.fields(), setting.whole.goal
-        unfooled = int((fields["distance"].isinf() & fields["attacked"]).sum())
+        is_exact = solved.column("exact", torch.zeros_like(fields["attacked"]))
+        fields["exact"] = is_exact if exact else None
+        unfooled = int((fields["distance"].isinf() & fields["attacked"] & ~is_exact).sum())
         fields["findings"] += _unfooled(unfooled, setting.access)
         answer = fields["clean_answer"]
         # A row that the time limit left unseen counts as right.

@@ -23,6 +23,7 @@ class Columns:
     span: np.ndarray | None = None  # the lowest and highest values of the whole table
     frozen: Any = None  # as the user gave them
     integer: Any = None
+    has_no_bounds: bool = False  # none were given, and 0..1 cannot have been meant
 
     def name(self, index: int) -> str:
         return repr(self.names[index]) if self.names else str(index)
@@ -82,12 +83,16 @@ class Columns:
 def read_columns(table: Any, network: Any, options: Mapping[str, Any]) -> Columns:
     """`table` is the data's `Table`, if it is one."""
     names = getattr(network, "feature_names", None) if table is None else table.feature_names
+    span = None if table is None else np.stack([table.x.min(0), table.x.max(0)])
+    # A network may expect other units than the table's, but an estimator was fitted on them.
+    is_own_units = span is not None and hasattr(network, "estimator")
     return Columns(
         None if names is None else [str(name) for name in names],
         getattr(network, "categories", {}),
-        None if table is None else np.stack([table.x.min(0), table.x.max(0)]),
+        span,
         options.get("frozen"),
         options.get("integer"),
+        is_own_units and "bounds" not in options and bool(np.any(span != np.clip(span, 0, 1))),
     )
 
 

@@ -68,6 +68,10 @@ def read_threat(
 
 def _read_bounds(bounds: Any, x: Tensor, columns: Columns, findings: list[Finding]) -> Any:
     """The lowest values and the highest, each in a form that `per_feature` takes."""
+    if columns.has_no_bounds:
+        message = "The table's values leave 0..1 and no bounds were given, so there were none."
+        findings.append(Finding("input", message))
+        bounds = None
     named = by_column(bounds)
     if named is not None:
         pairs = [_read_pair(pair) for pair in columns.spread(named, _count(x, "bounds"), None)]

@@ -9,6 +9,7 @@ from scipy import sparse
 
 from brinkline.core.errors import InputError
 from brinkline.inputs.columns import category_codes, is_text
+from brinkline.inputs.extras import needing_extra
 
 _SEARCHES = ("GridSearchCV", "RandomizedSearchCV", "HalvingGridSearchCV", "HalvingRandomSearchCV")
 _ENCODERS = ("OneHotEncoder", "OrdinalEncoder", "TargetEncoder")
@@ -108,10 +109,8 @@ class Preparation:
             for column, values in decoded.items():
                 rows[:, column] = values
             return rows
-        try:
+        with needing_extra("sklearn"):
             import pandas as pd
-        except ImportError:
-            raise InputError("a model with column names needs brinkline[sklearn]") from None
         return pd.DataFrame(x, columns=self.names).assign(
             **{self.names[column]: values for column, values in decoded.items()}
         )

@@ -9,6 +9,7 @@ import numpy as np
 from brinkline.core.errors import InputError
 from brinkline.inputs.estimators.contents import contents
 from brinkline.inputs.estimators.pipeline import kind_of
+from brinkline.inputs.extras import needing_extra
 
 SUFFIXES = (".skops", ".joblib", ".pkl", ".pickle")
 # skops does not trust these by itself. They hold indices that are followed unchecked, so
@@ -43,11 +44,9 @@ def load_estimator(path: Path, trust_code: bool) -> Any:
             "with skops.io.dump(model, 'model.skops'), or if you trust this file, pass "
             "trust_code=True (--trust-code)"
         )
-    try:
+    with needing_extra("sklearn"):
         import joblib
         import skops.io
-    except ImportError:
-        raise InputError("a saved scikit-learn model needs brinkline[sklearn]") from None
     try:
         if is_pickle:
             return joblib.load(path)

@@ -149,7 +149,7 @@ class SoftTrees(nn.Module):
             level, share = level[~is_leaf], share[:, tensor(~is_leaf)]
             feature = trees.feature[level]
             past = (z[:, tensor(feature)] - tensor(trees.threshold[level])) / tensor(width[feature])
-            right = share * past.sigmoid()
+            right = share * torch.special.expit(past)
             share = torch.cat([share - right, right], 1)
             level = np.concatenate([trees.left[level], trees.right[level]])
         return total

@@ -1,0 +1,70 @@
+"""Where a model has an exact answer, the searches get only the rows that it leaves open."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from brinkline.core.findings import Finding
+from brinkline.core.judge import Judge
+from brinkline.core.rows import indices
+from brinkline.evaluation.setting import Setting
+from brinkline.proofs.exact import Exact, exact_solver
+
+SECONDS = {"quick": 1.0, "standard": 10.0, "thorough": 100.0}  # a row, by effort
+_CURVE_SHARE = 0.01  # of those, for each point of the curve
+
+Search = Callable[[Judge], object]
+
+
+class ExactFirst:
+    """Each method does all of the work on one part of the rows."""
+
+    def __init__(self, setting: Setting, solver: Exact, seconds: float) -> None:
+        self.setting, self.solver, self.seconds = setting, solver, seconds
+
+    @classmethod
+    def of(cls, setting: Setting, seconds: float) -> "ExactFirst | None":
+        may_look = setting.access == "gradients" and not setting.is_random
+        solver = exact_solver(setting.classifier) if may_look else None
+        return None if solver is None else cls(setting, solver, seconds)
+
+    def bracket(self, judge: Judge, search: Search | None = None) -> dict[str, Tensor]:
+        judge.submit_clean()
+        with judge.stage("exact"):
+            proved = self.solver.settle(judge, self.seconds)
+        self._search_rest(judge, ~proved & ~judge.success, search)
+        right = judge.clean_answer == judge.problem.goal.label
+        robust = right & ~judge.success
+        return {
+            "clean_chance": right.float(),
+            "robust_chance": robust.float(),
+            "proved": proved & right,
+        }
+
+    def distances(self, judge: Judge, search: Search) -> dict[str, Tensor]:
+        judge.submit_clean()
+        with judge.stage("exact"):
+            exact = self.solver.closest(judge, self.seconds)
+        self._search_rest(judge, ~exact, search)
+        return {"exact": exact}
+
+    def break_quickly(self, judge: Judge) -> None:
+        """For the curve of accuracy against radius."""
+        judge.submit_clean()
+        self.solver.settle(judge, _CURVE_SHARE * self.seconds)
+
+    def _search_rest(self, judge: Judge, is_open: Tensor, search: Search | None) -> None:
+        if not is_open.any():
+            return
+        message = (
+            f"The exact solver left some rows open, with {self.seconds:g} s for each. They count "
+            "as neither proved nor exact" + (", and were attacked as usual." if search else ".")
+        )
+        self.setting.findings.append(Finding("not-exact", message))
+        if search is None:
+            return
+        rows = indices(is_open)
+        rest = Judge(judge.problem.take(rows))
+        search(rest)
+        judge.stages += rest.stages
+        judge.submit(rows[rest.success], rest.adversarial[rest.success])

@@ -1,0 +1,148 @@
+"""Exact answers for scikit-learn's linear models and tree ensembles."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from brinkline.core.judge import Judge
+from brinkline.core.norms import LINF
+from brinkline.core.problem import Problem
+from brinkline.inputs.classifier import Classifier
+from brinkline.inputs.estimators.adapter import Estimator
+from brinkline.inputs.estimators.pipeline import Preparation
+from brinkline.inputs.estimators.structure import Linear, Trees
+from brinkline.proofs.structured.linear import LinearScores
+from brinkline.proofs.structured.room import PRECISION, Answer, Question, Room
+from brinkline.proofs.structured.spaces import ByColumn, ByProjection
+from brinkline.proofs.structured.trees import TreeSolver
+
+_POWERS = {"linf": math.inf, "l2": 2, "l1": 1, "l0": 0}
+_PATIENCE = 1.0  # seconds between two calls of the judge, each of which is dear
+
+
+def exact_solver(classifier: Classifier) -> "Exact | None":
+    model = classifier.network
+    if not isinstance(model, Estimator) or model.no_proof or classifier.framing is not None:
+        return None
+    return Exact(classifier, model)
+
+
+class Exact:
+    """Works on the standing rows of a judge that has seen the clean ones."""
+
+    def __init__(self, classifier: Classifier, model: Estimator) -> None:
+        assert model.structure is not None
+        self.classifier, self.structure = classifier, model.structure
+        self._own_preparation = model.preparation
+        self._ready: tuple[Preparation, Callable[[Question], Answer]] | None = None
+
+    def settle(self, judge: Judge, seconds: float) -> Tensor:
+        """Breaks the rows that can be broken. Says for which rows it is proved that none can."""
+        floor = self._floors(judge, seconds)
+        return (floor >= _radius(judge.problem)) & ~judge.success
+
+    def closest(self, judge: Judge, seconds: float) -> Tensor:
+        """Says for which rows the judge now holds the closest example, or none exists."""
+        floor, distance = self._floors(judge, seconds), judge.distance
+        is_count = judge.problem.threat.norm.counts
+        smaller = distance - 1 if is_count else distance * (1 - 2 * PRECISION)
+        return (floor >= smaller) | (distance == 0)
+
+    def _floors(self, judge: Judge, seconds: float) -> Tensor:
+        """Per row, a size up to which it is proved that there is no example."""
+        problem = judge.problem
+        floors = problem.x.new_full((len(problem),), -1)
+        if problem.threat.norm.name not in _POWERS and problem.x.ndim > 3:
+            return floors
+        preparation, answer = self._prepared(problem)
+        rooms, wanted = _rooms(problem), problem.goal.wanted.cpu().numpy()
+        prepared = preparation(_flat(problem.x))
+        if not _agrees(self.structure, prepared, judge.clean_answer.cpu().numpy()):
+            return floors
+        waiting: list[tuple[int, np.ndarray]] = []
+        last_call, radius = time.monotonic(), _radius(problem)
+        for row in judge.standing().tolist():
+            deadline = min(time.monotonic() + seconds, problem.model.meter.deadline)
+            fools, nearest = partial(_fools, judge, row), problem.threat.eps is None
+            found = answer(
+                Question(rooms[row], prepared[row], wanted[row], radius, nearest, deadline, fools)
+            )
+            floors[row] = found.floor
+            waiting += [(row, point) for point in found.points]
+            if time.monotonic() > last_call + _PATIENCE:
+                _submit(judge, waiting)
+                waiting, last_call = [], time.monotonic()
+        _submit(judge, waiting)
+        return floors
+
+    def _prepared(self, problem: Problem) -> tuple[Preparation, Callable[[Question], Answer]]:
+        if self._ready is None:
+            given = {"mean": self.classifier.mean, "std": self.classifier.std}
+            normalisation = {k: _per_feature(v, problem) for k, v in given.items() if v is not None}
+            preparation = replace(self._own_preparation, **normalisation)  # type: ignore[arg-type]
+            self._ready = preparation, _solver(self.structure, preparation, problem)
+        return self._ready
+
+
+def _solver(
+    structure: Linear | Trees, preparation: Preparation, problem: Problem
+) -> Callable[[Question], Answer]:
+    if isinstance(structure, Linear):
+        return LinearScores(structure, preparation).answer
+    if structure.duels is None and preparation.shape.columnwise:
+        levels = _per_feature(problem.threat.levels, problem)
+        return TreeSolver(ByColumn(structure, preparation, levels)).answer
+    return TreeSolver(ByProjection(structure, preparation)).answer
+
+
+def _agrees(structure: Linear | Trees, prepared: np.ndarray, answers: np.ndarray) -> bool:
+    """Nothing is proved of a model that does not answer as its parts say."""
+    scores = structure.scores(prepared)
+    behind = scores.max(1) - scores[np.arange(len(scores)), answers]
+    return bool((behind <= 1e-9 * abs(scores).max()).all())
+
+
+def _radius(problem: Problem) -> float:
+    """In units of eps, unless that is a count."""
+    eps = problem.threat.eps
+    return math.inf if eps is None else float(eps) if problem.threat.norm.counts else 1.0
+
+
+def _rooms(problem: Problem) -> list[Room]:
+    threat, x = problem.threat, problem.x
+    region = threat.around(x)
+    low, high, unit = region.lower, region.upper, np.ones(x[0].numel())
+    if threat.eps is not None and not threat.norm.counts:
+        if threat.norm is LINF:  # the box of just the points that the judge admits
+            low, high = (threat.admit(x, side) for side in (low, high))
+        low, high = (side.where(threat.eps > 0, x) for side in (low, high))
+        unit = _per_feature(threat.eps.where(threat.eps > 0, 1), problem)
+    levels, power = _per_feature(threat.levels, problem), _POWERS.get(threat.norm.name, 0)
+    boxes = zip(*map(_flat, (x, low, high)), strict=True)
+    return [Room(origin, low, high, unit, levels, power) for origin, low, high in boxes]
+
+
+def _flat(rows: Tensor) -> np.ndarray:
+    return rows.flatten(1).double().cpu().numpy()
+
+
+def _per_feature(values: Tensor | None, problem: Problem) -> np.ndarray:
+    values = torch.zeros(()) if values is None else values
+    return _flat(values.expand_as(problem.x[:1]))[0]  # type: ignore[no-any-return]
+
+
+def _submit(judge: Judge, examples: list[tuple[int, np.ndarray]]) -> Tensor:
+    x = judge.problem.x
+    rows = torch.tensor([row for row, _ in examples], dtype=torch.long, device=x.device)
+    points = torch.from_numpy(np.array([point for _, point in examples])).to(x)
+    return judge.submit(rows, points.view(len(rows), *x.shape[1:]))
+
+
+def _fools(judge: Judge, row: int, point: np.ndarray) -> bool:
+    return bool(_submit(judge, [(row, point)]))
