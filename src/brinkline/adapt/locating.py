@@ -14,7 +14,7 @@ from brinkline.inputs.borrowing import own_process_state
 from brinkline.inputs.classifier import Classifier
 
 SOMEWHERE = "the model"
-_PLUMBING = ("torch.", "brinkline.adapt.", "brinkline.search.")
+_PLUMBING = ("torch.", "brinkline.adapt.", "brinkline.inputs.outputs", "brinkline.search.")
 
 
 @dataclass
