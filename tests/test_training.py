@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 from scipy import ndimage
 from torch import nn
 
@@ -339,3 +340,29 @@ def test_a_remembered_change_keeps_its_direction(name, width, seed):
     recalled = memory.recall(rows, change, threat)
     assert F.cosine_similarity(recalled, change).min() > 0.999
     torch.testing.assert_close(threat.norm.size(recalled), torch.ones(3))
+
+
+def test_a_model_trained_on_a_table_reads_others_by_name(files, capsys):
+    rows = [(20 + 40 * (n % 2) + n % 5, n % 7, ("low", "high")[n % 2]) for n in range(40)]
+    (files / "train.csv").write_text("age,pets,risk\n" + "".join("{},{},{}\n".format(*r) for r in rows))
+    # Other columns first, and only the class that sorts last.
+    (files / "test.csv").write_text("pets,age,risk\n1,21,low\n2,23,low\n")
+    line = "train adversarial train.csv --label risk --bounds none --eps age=2 --epochs 30 --out m"
+    assert command(*line.split(), "--test", "test.csv") == 0
+    assert bl.load("m/evaluation").robust_accuracy == 1
+    model = bl.load_model("m")
+    assert (model.class_names, model.feature_names) == (["high", "low"], ["age", "pets"])
+    risk = bl.risk("m", "test.csv", label="risk", bounds=None, eps=1, method="fgsm")
+    assert risk.clean_right.all()
+
+
+def test_a_model_trained_on_image_files_keeps_their_classes_and_framing(files):
+    for place, names in (("train", ("dark", "light")), ("test", ("light",))):
+        for name in names:
+            (files / place / name).mkdir(parents=True)
+            for n in range(4):
+                image = Image.new("RGB", (9 + n, 12), (n + 200 * (name == "light"),) * 3)
+                image.save(files / place / name / f"{n}.png")
+    bl.train("standard", "train", resize=8, crop=6, epochs=20, out="m")
+    result = bl.evaluate("m", "test", eps=0, prove=False)
+    assert (result.clean_accuracy, result.adversarial.shape[2:]) == (1, (6, 6))

@@ -7,16 +7,18 @@ from typing import Annotated, Any
 import typer
 
 import brinkline as bl
-from brinkline.cli.options import DATA, EPS_HELP, MACHINE, DataArgument, takes
+from brinkline.cli.options import DATA, EPS_HELP, LOADING, MACHINE, DataArgument, takes
 from brinkline.cli.reading import best_device, method_keywords
 from brinkline.cli.running import run_and_report
 from brinkline.core.errors import InputError
 
 _RECIPE_HELP = "standard, adversarial, distillation, specialists ... An unknown name lists all."
 _ARCHITECTURE_HELP = "small, medium, large, mlp, file.py:factory or a model folder."
+_BESIDE_DATA = ("labels", "resize", "crop", "seed", "device")
+_FOR_THE_TEST_TOO = {"bounds", "label", "frozen", "integer", "seed", "device"}
 
 
-@takes(DATA | {name: MACHINE[name] for name in ("seed", "device")})
+@takes(DATA | {name: (LOADING | MACHINE)[name] for name in _BESIDE_DATA})
 def train(
     context: typer.Context,
     recipe: Annotated[str, typer.Argument(metavar="RECIPE", help=_RECIPE_HELP)],
@@ -40,41 +42,42 @@ def train(
     from brinkline.training.folder import read_record
     from brinkline.training.train import TrainingWarning
 
-    threat = {key: shared.pop(key) for key in shared.keys() & {"bounds", "seed", "device"}}
+    threat = {key: shared.pop(key) for key in shared.keys() & _FOR_THE_TEST_TOO}
     threat = best_device(threat) | {"eps": eps, "norm": norm}
     keywords: dict[str, Any] = {"architecture": architecture, "out": out, **shared}
     keywords |= {"batch_size": batch_size, "epochs": epochs, "rate": rate}
     own = method_keywords(context.args)
-    held_out = None if test is None else _read_test(test, test_limit, data, eps)
+    if test is not None:
+        _check_test(test, test_limit, data, threat | shared)
     with showing_training(TrainingWarning) as progress:
         bl.train(recipe, data, progress=progress, **threat, **keywords, **own)
     print(f"{'Model':<16}{out}")
     model = f"{architecture}@{out}" if read_record(out.expanduser())["needs_factory"] else str(out)
-    if held_out is not None:
-        run_and_report(
-            bl.evaluate, model, held_out, out=out / "evaluation", overwrite=True, **threat
-        )
+    if test is not None:
+        run = {"limit": test_limit, "out": out / "evaluation", "overwrite": True}
+        run_and_report(bl.evaluate, model, test, **run, **threat)
         return
-    command = ["brinkline", "evaluate", model, "TEST.npz", "--norm", norm, "--eps", eps or "EPS"]
-    command += [f"--bounds={context.params['bounds']}"] if "bounds" in threat else []
+    command = ["brinkline", "evaluate", model, "TEST.npz" if data.lower().endswith(".npz") else "TEST", "--norm", norm, "--eps", eps or "EPS"]
+    command += [f"--{key}={threat[key]}" for key in DATA if key in threat]
     print(f"{'Robustness':<16}Not measured. On rows that were not trained on, run:")
     print(f"{'':<16}{shlex.join(command)}")
 
 
-def _read_test(test: str, limit: int, data: str, eps: str | None) -> tuple[Any, Any]:
+def _check_test(test: str, limit: int, data: str, options: dict[str, Any]) -> None:
     """Before the training, so that a slip costs no time."""
     import torch
 
     from brinkline.inputs.arguments import read_count
     from brinkline.inputs.data import read_data
 
-    if eps is None:
+    if options["eps"] is None:
         raise InputError("--test needs a radius to evaluate at: give --eps")
-    x, y = read_data(test, read_count(limit, "--test-limit"), torch.float32, [])
-    trained_on, _ = read_data(data, len(x), torch.float32, [])
+    reading = {key: options.get(key) for key in ("label", "resize", "crop")}
+    x, _ = read_data(test, read_count(limit, "--test-limit"), torch.float32, [], **reading)
+    reading |= {"labels": options.get("labels"), "split": "train"}
+    trained_on, _ = read_data(data, len(x), torch.float32, [], **reading)
     if x.shape[1:] != trained_on.shape[1:]:
         shapes = tuple(x.shape[1:]), tuple(trained_on.shape[1:])
         raise InputError("the test rows have shape {}, and the training rows {}".format(*shapes))
     if torch.equal(x, trained_on):
         raise InputError("--test holds the training rows, which would overstate robustness")
-    return x, y

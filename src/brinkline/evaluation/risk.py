@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from brinkline.core.errors import InputError
 from brinkline.core.findings import Finding
@@ -74,6 +74,8 @@ def risk(
     if threshold is not None and bar is None:
         raise InputError("the model rejects by a rule of its own, so it takes no threshold")
     common.pop("weights", None)  # the model has them now, and they are not the source's
+    if bar is not None and common.get("surrogate") is None:
+        common["surrogate"] = _twin(network)
     if is_adaptive:
         with open_setting(network, data, norm or "linf", eps, run=run, **common) as setting:
             setting.findings += [_RANDOM] * setting.is_random
@@ -151,6 +153,14 @@ def _rejecting(
     return made, made.threshold
 
 
+def _twin(network: RejectBelow) -> RejectBelow | None:
+    """A model from outside torch keeps the module that gives its gradients."""
+    twin = getattr(network.model, "surrogate", None)
+    if isinstance(network.model, nn.Module) or not isinstance(twin, nn.Module):
+        return None
+    return RejectBelow(twin, network.threshold, probabilities=network.gives_probabilities)
+
+
 def _attack_source(
     source: Any,
     data: Any,
@@ -165,6 +175,7 @@ def _attack_source(
         if is_gray or method is None:
             common = {k: v for k, v in asked.items() if k in Common.__optional_keys__ - {"targets"}}
             source, threshold = _rejecting(source, data, threshold if is_gray else 0, common)
+            asked["surrogate"] = None if threshold is None else _twin(source)
         if method is not None:
             return attack(source, data, method, **asked)
         made = risk(source, data, effort=effort, **asked)

@@ -12,6 +12,11 @@ from brinkline.core.errors import InputError
 from brinkline.inputs.outputs import Form, Reader, unwrap
 
 _FAR = 1e4  # log-odds that stand in for those of a probability of 0 or 1
+# What a model may say of its rows and classes, and stays true when it is given a threshold.
+_DECLARED = """
+    class_names class_codes classes feature_names categories unused_features
+    framing input_shape precision findings
+"""
 
 
 def declared_reject(network: Any, given: int | None = None) -> int | None:
@@ -47,6 +52,9 @@ class RejectBelow(nn.Module):
             raise InputError(f"the model must be a module or a function, not {model!r}")
         self.model, self.threshold = model, read_threshold(threshold)
         self.gives_probabilities = probabilities
+        for name in _DECLARED.split():
+            if not isinstance(value := getattr(model, name, self), nn.Module):
+                vars(self)[name] = value
         if declared_reject(self.model) is not None:
             raise InputError("the model has a reject output already")
 

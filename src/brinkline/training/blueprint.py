@@ -50,17 +50,33 @@ def set_memory_format(network: nn.Module, memory_format: torch.memory_format) ->
             layer.to(memory_format=memory_format)
 
 
-def read_blueprint(architecture: Any, x: Tensor, y: Tensor, mean: Any, std: Any) -> Blueprint:
+def trial_network(architecture: Any) -> nn.Module | None:
+    """A copy of the user's own architecture, to read the data for and to try out."""
+    if architecture is None or (isinstance(architecture, str) and architecture in ARCHITECTURES):
+        return None
+    if isinstance(architecture, str | PathLike) and not (
+        ":" in str(architecture) or is_folder(architecture)
+    ):
+        raise InputError(
+            f"unknown architecture {str(architecture)!r}; choose from "
+            f"{', '.join(ARCHITECTURES)}, or give file.py:factory or a model folder"
+        )
+    return own_network(architecture).eval()
+
+
+def read_blueprint(
+    architecture: Any, trial: nn.Module | None, x: Tensor, y: Tensor, mean: Any, std: Any
+) -> Blueprint:
     if len(y.unique()) < 2:
         raise InputError("training needs rows of at least two classes")
-    if isinstance(architecture, str) and architecture in ARCHITECTURES:
+    if trial is None:
         if mean is not None or std is not None:
             raise InputError(
                 "mean and std are for your own architecture: built-in ones find theirs"
             )
         blueprint = _built_in(architecture, x, y)
     else:
-        blueprint = _users_own(architecture, x)
+        blueprint = _users_own(architecture, trial, x)
     check_classes(y, blueprint.reader.classes, "label")
     if mean is not None or std is not None:
         shift, scale = read_normalisation(blueprint.layout, x, mean, std, x.device)
@@ -84,15 +100,8 @@ def _built_in(chosen: str, x: Tensor, y: Tensor) -> Blueprint:
     return Blueprint(lambda: ARCHITECTURES[chosen](sample, classes), layout, reader, chosen)
 
 
-def _users_own(architecture: Any, x: Tensor) -> Blueprint:
-    if isinstance(architecture, str | PathLike) and not (
-        ":" in str(architecture) or is_folder(architecture)
-    ):
-        raise InputError(
-            f"unknown architecture {str(architecture)!r}; choose from "
-            f"{', '.join(ARCHITECTURES)}, or give file.py:factory or a model folder"
-        )
-    trial, sample = own_network(architecture).eval(), probes.sample_of(x)
+def _users_own(architecture: Any, trial: nn.Module, x: Tensor) -> Blueprint:
+    sample = probes.sample_of(x)
     model = Model(Classifier(trial, torch.float32), Meter(len(sample)))
     layout = find_layout(model, sample[:1], [])
     sample = layout.apply(sample)

@@ -17,6 +17,7 @@ from brinkline.core.files import digest, read_tensors, write_tensors, write_whol
 from brinkline.inputs import loading
 from brinkline.inputs.borrowing import first_weight, in_eval_mode, on_device, own_process_state
 from brinkline.inputs.classifier import Classifier
+from brinkline.training.declaring import declare
 from brinkline.training.describing import Tree, describe
 from brinkline.training.rebuilding import NewNetwork, rebuild
 
@@ -167,7 +168,7 @@ def _read(folder: Path, architecture: Any) -> nn.Module:
         return own_network(architecture)
 
     try:
-        model = _assemble(record["structure"], tensors, given)
+        model = declare(_assemble(record["structure"], tensors, given), record.get("declared", {}))
         found = outputs_on(model, probe_rows(record["row_shape"]))
         same = _agree(found, torch.tensor(record["outputs"]))
     except InputError:

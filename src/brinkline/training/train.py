@@ -15,18 +15,22 @@ from brinkline.core.errors import InputError
 from brinkline.core.files import digest
 from brinkline.inputs import probes
 from brinkline.inputs.arguments import read_count, read_device
+from brinkline.inputs.arrays import check_size
 from brinkline.inputs.borrowing import own_process_state
-from brinkline.inputs.data import read_data
+from brinkline.inputs.columns import read_columns
+from brinkline.inputs.data import open_data, read_data
 from brinkline.inputs.options import check_options
 from brinkline.inputs.threat import read_norm, read_threat
 from brinkline.search.cheap_passes import keep_freed_memory
 from brinkline.training import folder
-from brinkline.training.blueprint import read_blueprint, set_memory_format
+from brinkline.training.blueprint import read_blueprint, set_memory_format, trial_network
+from brinkline.training.declaring import declarations, declare
 from brinkline.training.job import Job, Progress
 from brinkline.training.recipes import RECIPES
 
 BUILT_IN_RATE, _CAUTIOUS_RATE = 4e-3, 1e-3
 _CHECKED_ROWS = 256
+_OF_THE_DATA = {"label", "labels", "resize", "crop", "frozen", "integer"}
 
 
 class TrainingWarning(UserWarning):
@@ -57,8 +61,9 @@ def train(
     progress: Progress | None = None,
     **options: Any,
 ) -> nn.Module:
-    """Train a model by a recipe, and return it in eval mode. `options` are the recipe's own.
+    """Train a model by a recipe, and return it in eval mode.
 
+    `options` are the recipe's own, and those that say how `evaluate` would read the data.
     `architecture` is "small", "medium", "large", "mlp", a module, a function that returns one,
     "file.py:factory" or a model folder; the caller's module is copied, never changed. With `out`,
     that folder holds the checkpoints and then the model, and the same call resumes a killed run.
@@ -67,6 +72,7 @@ def train(
     name = str(recipe).lower()
     if name not in RECIPES:
         raise InputError(f"unknown recipe {recipe!r}; choose from {', '.join(RECIPES)}")
+    reading = {key: options.pop(key) for key in _OF_THE_DATA & options.keys()}
     check_options(name, RECIPES[name], options)
     read_norm(norm)
     seed = read_count(seed, "seed", least=0)
@@ -78,16 +84,21 @@ def train(
         raise InputError(f"rate must be a number above zero, not {rate!r}")
     keep_freed_memory()
     with own_process_state(seed):
-        x, y = read_data(data, limit, torch.float32, [])
+        trial = trial_network(architecture)
+        opened = open_data(data, trial, limit, torch.float32, [], reading | {"split": "train"})
+        if not isinstance(opened.x, Tensor):
+            check_size(data, opened.x.shape)
+        x, y = read_data(opened, None, torch.float32, [])
+        columns, declared = read_columns(opened.table, trial, reading), declarations(opened)
         if architecture is None:
             for_images = "medium" if name == "adversarial" else "small"
             architecture = for_images if x.ndim in (3, 4) else "mlp"
-        blueprint = read_blueprint(architecture, x, y, mean, std)
+        blueprint = read_blueprint(architecture, trial, x, y, mean, std)
         job = Job(
             blueprint.layout.apply(x),
             y,
             blueprint,
-            None if eps is None else read_threat(blueprint.layout, x, norm, eps, bounds),
+            None if eps is None else read_threat(blueprint.layout, x, norm, eps, bounds, columns),
             epochs,
             batch_size or 128,
             float(rate or (BUILT_IN_RATE if blueprint.name else _CAUTIOUS_RATE)),
@@ -96,9 +107,9 @@ def train(
             progress,
         )
         if out is None:
-            model = _cook(name, job, options)
+            model = declare(_cook(name, job, options), declared)
         else:
-            model = _cook_into(Path(out).expanduser(), name, job, options, architecture)
+            model = _cook_into(Path(out).expanduser(), name, job, options, architecture, declared)
     for message in job.warnings:
         warnings.warn(message, TrainingWarning, stacklevel=2)
     return model
@@ -119,7 +130,7 @@ def _cook(name: str, job: Job, options: dict[str, Any]) -> nn.Module:
 
 
 def _cook_into(
-    place: Path, name: str, job: Job, options: dict[str, Any], architecture: Any
+    place: Path, name: str, job: Job, options: dict[str, Any], architecture: Any, declared: dict[str, Any]
 ) -> nn.Module:
     sample, probe = probes.sample_of(job.x), folder.probe_rows(job.x.shape[1:])
     with own_process_state(job.seed):
@@ -146,12 +157,13 @@ def _cook_into(
     folder.finish(
         place,
         folder.as_data(model, sample, () if obstacle is None else job.blueprint.made),
+        declared=declared,
         warnings=job.warnings,
         needs_factory=obstacle is not None,
         row_shape=list(job.x.shape[1:]),
         outputs=folder.outputs_on(model, probe).tolist(),
     )
-    return model
+    return declare(model, declared)
 
 
 def _obstacle(model: nn.Module, sample: Tensor) -> str | None:

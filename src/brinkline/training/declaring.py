@@ -1,0 +1,30 @@
+"""What a trained model remembers of its data, so that other rows are read in the same way."""
+
+from typing import Any
+
+from PIL.Image import Resampling
+from torch import nn
+
+from brinkline.inputs.data import Data
+from brinkline.inputs.images.framing import Framing
+
+_NAMES = ("class_names", "feature_names")
+
+
+def declarations(data: Data) -> dict[str, Any]:
+    """As JSON can hold them."""
+    declared: dict[str, Any] = {
+        kind: [str(name) for name in names] for kind in _NAMES if (names := getattr(data, kind))
+    }
+    if isinstance(framing := getattr(data.x, "framing", None), Framing):
+        declared["framing"] = [framing.resize, framing.crop, framing.resample.name]
+    return declared
+
+
+def declare(model: nn.Module, declared: dict[str, Any]) -> nn.Module:
+    attributes: dict[str, Any] = {kind: list(declared[kind]) for kind in _NAMES if kind in declared}
+    if "framing" in declared:
+        resize, crop, resample = (tuple(v) if isinstance(v, list) else v for v in declared["framing"])
+        attributes["framing"] = Framing(resize, crop, Resampling[resample])
+    vars(model).update(attributes)
+    return model
