@@ -90,7 +90,7 @@ def test_adversarial_training_reaches_the_known_best_where_standard_training_fai
     threat = {"norm": options.get("norm", "linf"), "eps": options.get("eps", 0.1)}
     settings = {"epochs": 12, "batch_size": 64} | threat
     plain, hardened = (
-        bl.evaluate(model, held_out, effort="quick", **threat).robust_accuracy
+        bl.evaluate(model, held_out, effort="quick", prove=False, **threat).robust_accuracy
         for model in (
             bl.train("standard", data, **settings),
             bl.train("adversarial", data, **settings | options),
@@ -209,7 +209,8 @@ def test_a_changed_folder_is_refused(tmp_path, change, message):
 KILLED = """
 import os, signal
 import brinkline as bl
-bl.defences.fitting._SECONDS_BETWEEN_CHECKPOINTS = -1
+from brinkline.defences import fitting
+fitting._SECONDS_BETWEEN_CHECKPOINTS = -1
 die = lambda stage, done, *_: done == 5 and os.kill(os.getpid(), signal.SIGKILL)
 bl.train("adversarial", "train.npz", eps=0.1, epochs=4, batch_size=32, out="m", progress=die)
 """
@@ -238,7 +239,7 @@ def test_a_killed_run_resumes_to_the_same_weights(files):
 )
 def test_a_later_stage_resumes(tmp_path, monkeypatch, recipe, options, last_stage):
     monkeypatch.setattr(fitting, "_SECONDS_BETWEEN_CHECKPOINTS", -1)
-    options = options | {"eps": 0.1, "epochs": 2, "batch_size": 32}
+    options = options | {"eps": 0.1, "epochs": 3, "batch_size": 32}
 
     def interrupt(stage, done, *_):
         if (stage, done) == (last_stage, 2):
@@ -344,7 +345,9 @@ def test_a_remembered_change_keeps_its_direction(name, width, seed):
 
 def test_a_model_trained_on_a_table_reads_others_by_name(files, capsys):
     rows = [(20 + 40 * (n % 2) + n % 5, n % 7, ("low", "high")[n % 2]) for n in range(40)]
-    (files / "train.csv").write_text("age,pets,risk\n" + "".join("{},{},{}\n".format(*r) for r in rows))
+    (files / "train.csv").write_text(
+        "age,pets,risk\n" + "".join("{},{},{}\n".format(*r) for r in rows)
+    )
     # Other columns first, and only the class that sorts last.
     (files / "test.csv").write_text("pets,age,risk\n1,21,low\n2,23,low\n")
     line = "train adversarial train.csv --label risk --bounds none --eps age=2 --epochs 30 --out m"

@@ -7,18 +7,18 @@ from typing import Annotated, Any
 import typer
 
 import brinkline as bl
-from brinkline.cli.options import DATA, EPS_HELP, LOADING, MACHINE, DataArgument, takes
+from brinkline.cli.options import DATA, EPS_HELP, RUN, DataArgument, takes
 from brinkline.cli.reading import best_device, method_keywords
 from brinkline.cli.running import run_and_report
 from brinkline.core.errors import InputError
 
 _RECIPE_HELP = "standard, adversarial, distillation, specialists ... An unknown name lists all."
 _ARCHITECTURE_HELP = "small, medium, large, mlp, file.py:factory or a model folder."
-_BESIDE_DATA = ("labels", "resize", "crop", "seed", "device")
-_FOR_THE_TEST_TOO = {"bounds", "label", "frozen", "integer", "seed", "device"}
+_BESIDE_DATA = ("labels", "label", "resize", "crop", "frozen", "integer", "seed", "device")
+_OF_THE_ROWS = {"bounds", "label", "frozen", "integer"}
 
 
-@takes(DATA | {name: (LOADING | MACHINE)[name] for name in _BESIDE_DATA})
+@takes(DATA | {name: RUN[name] for name in _BESIDE_DATA})
 def train(
     context: typer.Context,
     recipe: Annotated[str, typer.Argument(metavar="RECIPE", help=_RECIPE_HELP)],
@@ -42,7 +42,7 @@ def train(
     from brinkline.training.folder import read_record
     from brinkline.training.train import TrainingWarning
 
-    threat = {key: shared.pop(key) for key in shared.keys() & _FOR_THE_TEST_TOO}
+    threat = {key: shared.pop(key) for key in shared.keys() & {*_OF_THE_ROWS, "seed", "device"}}
     threat = best_device(threat) | {"eps": eps, "norm": norm}
     keywords: dict[str, Any] = {"architecture": architecture, "out": out, **shared}
     keywords |= {"batch_size": batch_size, "epochs": epochs, "rate": rate}
@@ -57,8 +57,17 @@ def train(
         run = {"limit": test_limit, "out": out / "evaluation", "overwrite": True}
         run_and_report(bl.evaluate, model, test, **run, **threat)
         return
-    command = ["brinkline", "evaluate", model, "TEST.npz" if data.lower().endswith(".npz") else "TEST", "--norm", norm, "--eps", eps or "EPS"]
-    command += [f"--{key}={threat[key]}" for key in DATA if key in threat]
+    command = [
+        "brinkline",
+        "evaluate",
+        model,
+        "TEST.npz" if data.lower().endswith(".npz") else "TEST",
+        "--norm",
+        norm,
+        "--eps",
+        eps or "EPS",
+    ]
+    command += [f"--{key}={threat[key]}" for key in sorted(threat.keys() & _OF_THE_ROWS)]
     print(f"{'Robustness':<16}Not measured. On rows that were not trained on, run:")
     print(f"{'':<16}{shlex.join(command)}")
 

@@ -130,7 +130,12 @@ def _cook(name: str, job: Job, options: dict[str, Any]) -> nn.Module:
 
 
 def _cook_into(
-    place: Path, name: str, job: Job, options: dict[str, Any], architecture: Any, declared: dict[str, Any]
+    place: Path,
+    name: str,
+    job: Job,
+    options: dict[str, Any],
+    architecture: Any,
+    declared: dict[str, Any],
 ) -> nn.Module:
     sample, probe = probes.sample_of(job.x), folder.probe_rows(job.x.shape[1:])
     with own_process_state(job.seed):
