@@ -1,5 +1,6 @@
 """How small a radius still breaks a row, on a sample, for the curve of accuracy against radius."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -16,7 +17,9 @@ _SAMPLE_ROWS = 200
 _SEARCH = Scout(steps=10, lengths=(0.8, 0.8), momentum=0.5, gives_up_from=2)
 
 
-def fooled_at(judge: Judge, rows_in_all: int) -> Tensor:
+def fooled_at(
+    judge: Judge, rows_in_all: int, search: Callable[[Judge], None] | None = None
+) -> Tensor:
     """The least share of the radius at which a row was fooled; NaN outside the sample."""
     problem, eps = judge.problem, judge.problem.threat.eps
     assert eps is not None
@@ -29,9 +32,12 @@ def fooled_at(judge: Judge, rows_in_all: int) -> Tensor:
         part = replace(problem.take(rows), threat=replace(problem.threat, eps=eps * share))
         smaller = Judge(part)
         smaller.submit(part.all_rows(), part.x.lerp(judge.adversarial[rows], share))
-        run(_SEARCH, smaller, Jobs.on(part, smaller.standing()))
-        left = smaller.standing()
-        run(_SEARCH, smaller, Jobs.on(part, left, judge.answer[rows[left]]))
+        if search is not None:
+            search(smaller)
+        else:
+            run(_SEARCH, smaller, Jobs.on(part, smaller.standing()))
+            left = smaller.standing()
+            run(_SEARCH, smaller, Jobs.on(part, left, judge.answer[rows[left]]))
         rows = rows[smaller.success]
         least[rows] = share
     return least

@@ -59,7 +59,11 @@ class Program:
             integrality=whole,
             bounds=optimize.Bounds(low, high),
             constraints=optimize.LinearConstraint(matrix, *np.concatenate(self._limits, 1)),
-            options={"time_limit": min(seconds, 1e9), "mip_rel_gap": TOLERANCE if best else 1e9},
+            options={
+                "time_limit": min(seconds, 1e9),
+                "mip_rel_gap": TOLERANCE if best else 1e9,
+                "presolve": False,  # it costs more than it saves on what pruning leaves
+            },
         )
         # SciPy gives the same status to a program that the solver refuses to read.
         if result.status == _INFEASIBLE and "infeasible" in result.message:
