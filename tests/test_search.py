@@ -29,6 +29,15 @@ def gradient_of(network, x):
     return torch.autograd.grad(network(x).sin().sum(), x)[0]
 
 
+def assert_same_backward(stock, size):
+    fast = copy.deepcopy(stock.double().requires_grad_(False))
+    x = torch.randn(2, stock.in_channels, *size, dtype=torch.float64)
+    speed_up_backward(fast)
+
+    assert "forward" in vars(fast)
+    torch.testing.assert_close(gradient_of(fast, x), gradient_of(stock, x))
+
+
 @given(seed=st.integers(0, 999), norm=st.sampled_from(["linf", "l2"]), eps=st.floats(1e-7, 2))
 def test_admitted_points_are_inside_in_exact_arithmetic(seed, norm, eps):
     x, point = torch.rand(2, 8, 50, generator=torch.Generator().manual_seed(seed))
@@ -102,14 +111,19 @@ def test_random_numbers_follow_the_key_and_are_uniform():
 )
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 def test_the_first_layers_backward_equals_the_stock_one(kernel, stride, padding, channels, size):
-    torch.manual_seed(0)
-    stock = nn.Conv2d(channels, 100, kernel, 1 if padding == "same" else stride, padding)
-    fast = copy.deepcopy(stock.double().requires_grad_(False))
-    x = torch.randn(2, channels, *size, dtype=torch.float64)
-    speed_up_backward(fast)
+    layer = nn.Conv2d(channels, 100, kernel, 1 if padding == "same" else stride, padding)
+    assert_same_backward(layer, size)
 
-    assert "forward" in vars(fast)
-    torch.testing.assert_close(gradient_of(fast, x), gradient_of(stock, x))
+
+@given(
+    kernel=st.tuples(st.integers(3, 6), st.integers(3, 6)),
+    stride=st.integers(2, 3),
+    padding=st.sampled_from([0, 1, (3, 2), 7]),
+    channels=st.sampled_from([5, 16]),
+    size=st.tuples(st.integers(6, 11), st.integers(6, 11)),
+)
+def test_a_strided_layers_backward_equals_the_stock_one(kernel, stride, padding, channels, size):
+    assert_same_backward(nn.Conv2d(channels, 3, kernel, stride, padding), size)
 
 
 def test_the_fastest_copy_folds_batch_norms_and_keeps_the_function():
@@ -120,6 +134,15 @@ def test_the_fastest_copy_folds_batch_norms_and_keeps_the_function():
     assert not torch.allclose(twin[0].weight, model[0].weight)
     torch.testing.assert_close(twin(x), model(x))
     torch.testing.assert_close(gradient_of(twin, x), gradient_of(model, x))
+
+
+def test_a_copy_shares_no_table_of_hooks_with_the_model():
+    model, calls = small_cnn(), []
+    twin = next(faster_copies(model, lambda network: None))
+    twin[2].register_forward_hook(lambda *call: calls.append(call))
+    model(torch.rand(1, 3, 8, 8))
+
+    assert not calls
 
 
 @pytest.mark.parametrize("reused", [False, True])

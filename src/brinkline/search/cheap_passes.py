@@ -5,6 +5,7 @@ one seed agree.
 """
 
 import copy
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -29,7 +30,7 @@ def faster_copies(
         return
     for folds, channels_last in ((True, True), (True, False), (False, True), (False, False)):
         try:
-            twin = copy.deepcopy(network).requires_grad_(False)
+            twin = _deep_copy(network).requires_grad_(False)
         except Exception:  # modules may hold anything, such as locks and open files
             return
         for tensor in (*twin.parameters(), *twin.buffers()):
@@ -42,7 +43,33 @@ def faster_copies(
             fold_layers(twin, try_out)
         for layer in convolutions:
             speed_up_backward(layer)
+        for dense in [layer for layer in twin.modules() if type(layer) is nn.Linear][-1:]:
+            _exempt_from_autocast(dense)
         yield twin
+
+
+def _deep_copy(network: nn.Module) -> nn.Module:
+    """Left alone, `deepcopy` spends most of its time on each module's empty tables of hooks."""
+    empty_copies = {
+        id(table): type(table)()
+        for module in network.modules()
+        for table in vars(module).values()
+        if type(table) in (dict, OrderedDict, set) and not table
+    }
+    return copy.deepcopy(network, empty_copies)
+
+
+def _exempt_from_autocast(dense: nn.Linear) -> None:
+    """Logits in bfloat16 would have three digits, which is most of a rough pass's error."""
+    stock, dtype = dense.forward, dense.weight.dtype
+
+    def forward(input: Tensor) -> Tensor:
+        if not torch.is_autocast_enabled("cpu"):
+            return stock(input)
+        with torch.autocast("cpu", enabled=False):
+            return stock(input.to(dtype))
+
+    dense.forward = forward  # type: ignore[method-assign]
 
 
 def fitting_batch_size(model: Model, row: Tensor) -> int:

@@ -1,7 +1,8 @@
 """A faster backward pass, on a CPU, for convolutions whose input has few channels.
 
 The stock kernel works on blocks of input channels, so on an image most of each block is wasted:
-that one layer can take half of a small net's gradient. Both ways round it give the same numbers.
+that one layer can take half of a small net's gradient. With a stride it is slow on a few dozen
+channels too. All the ways round it give the same numbers.
 """
 
 from collections.abc import Callable
@@ -13,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-_MOST_CHANNELS = 4
+_IMAGE_CHANNELS, _STRIDED_CHANNELS = 4, 32  # at most
 _BLOCK = 8  # channels that the kernels work on at once
 
 # Takes the output's gradient and the input's shape, and gives the input's gradient.
@@ -25,14 +26,18 @@ def speed_up_backward(layer: nn.Conv2d) -> None:
     weight, stride, stock = layer.weight, layer.stride[0], layer.forward
     if not (
         weight.is_cpu
-        and layer.in_channels <= _MOST_CHANNELS
+        and layer.in_channels <= (_STRIDED_CHANNELS if stride > 1 else _IMAGE_CHANNELS)
         and layer.stride == (stride, stride)
         and (layer.groups, layer.dilation, layer.padding_mode) == (1, (1, 1), "zeros")
         and isinstance(weight, nn.Parameter)  # not recomputed by a hook
     ):
         return
     left, _, top, _ = layer._reversed_padding_repeated_twice
-    if stride > 1:
+    if layer.in_channels > _IMAGE_CHANNELS:
+        if min(layer.kernel_size) < stride:
+            return
+        backward = partial(_by_blocks, _block_kernels(weight, stride), stride, top, left)
+    elif stride > 1:
         kernels = _phase_kernels(weight, stride)
         backward = partial(_by_phases, kernels, stride, top, left)
     elif weight[0].numel() <= 2 * layer.out_channels:
@@ -50,19 +55,50 @@ def speed_up_backward(layer: nn.Conv2d) -> None:
 def _by_taps(weight: Tensor, top: int, left: int, gradient: Tensor, shape: torch.Size) -> Tensor:
     """One matrix product gives each tap's share of the gradient, to be shifted and added."""
     rows, (height, width), (tall, wide) = len(gradient), gradient.shape[2:], weight.shape[2:]
-    shares = torch.bmm(weight.flatten(1).T.expand(rows, -1, -1), gradient.flatten(2))
-    shares = shares.view(rows, *weight.shape[1:], height, width)
-    padded = gradient.new_zeros(rows, shape[1], height + tall - 1, width + wide - 1)
+    shares = torch.bmm(weight.to(gradient).flatten(1).T.expand(rows, -1, -1), gradient.flatten(2))
+    shares = _widened(shares).view(rows, *weight.shape[1:], height, width)
+    padded = shares.new_zeros(rows, shape[1], height + tall - 1, width + wide - 1)
     for down, across in product(range(tall), range(wide)):
         padded[:, :, down : down + height, across : across + width].add_(shares[:, :, down, across])
     return padded[:, :, top : top + shape[2], left : left + shape[3]]
 
 
-def _phase_kernels(weight: Tensor, stride: int) -> Tensor:
-    """One kernel for each channel and phase of the stride, then zeros: at least one."""
+def _by_phase(weight: Tensor, stride: int) -> Tensor:
+    """One kernel for each channel and phase of the stride."""
     height, width = weight.shape[2:]
     padded = F.pad(weight, (0, -width % stride, 0, -height % stride))
-    phases = F.pixel_unshuffle(padded, stride).flip(2, 3).transpose(0, 1)
+    return F.pixel_unshuffle(padded, stride).flip(2, 3).transpose(0, 1)
+
+
+def _phases(kernels: Tensor, gradient: Tensor) -> Tensor:
+    """An ordinary convolution gives each phase of the stride, here with channels last."""
+    padding = (kernels.shape[2] - 1, kernels.shape[3] - 1)
+    return F.conv2d(gradient, kernels.to(gradient.dtype), padding=padding).permute(0, 2, 3, 1)
+
+
+def _block_kernels(weight: Tensor, stride: int) -> Tensor:
+    """Each phase has all its channels side by side."""
+    phases = _by_phase(weight, stride).unflatten(0, (-1, stride**2)).transpose(0, 1).flatten(0, 1)
+    return phases.contiguous(memory_format=torch.channels_last)
+
+
+def _by_blocks(
+    kernels: Tensor, stride: int, top: int, left: int, gradient: Tensor, shape: torch.Size
+) -> Tensor:
+    """The phases are interleaved a whole block of channels at a time."""
+    lines = _phases(kernels, gradient).unflatten(3, (stride, -1)).transpose(2, 3).flatten(1, 2)
+    padded = lines.reshape(shape[0], lines.shape[1], -1, shape[1]).permute(0, 3, 1, 2)
+    return F.pad(padded, _margins(padded.shape, shape, top, left))
+
+
+def _margins(padded: torch.Size, image: torch.Size, top: int, left: int) -> tuple[int, ...]:
+    """For `F.pad`: they cut off the layer's padding, and add the values that it never read."""
+    return -left, left + image[-1] - padded[-1], -top, top + image[-2] - padded[-2]
+
+
+def _phase_kernels(weight: Tensor, stride: int) -> Tensor:
+    """Kernels of zeros, at least one, fill the last block."""
+    phases = _by_phase(weight, stride)
     phases = F.pad(phases, (0, 0, 0, 0, 0, 0, 0, _BLOCK - len(phases) % _BLOCK))
     return phases.contiguous(memory_format=torch.channels_last)
 
@@ -70,11 +106,15 @@ def _phase_kernels(weight: Tensor, stride: int) -> Tensor:
 def _by_phases(
     kernels: Tensor, stride: int, top: int, left: int, gradient: Tensor, shape: torch.Size
 ) -> Tensor:
-    """An ordinary convolution gives each phase of the stride, to be interleaved."""
-    phases = F.conv2d(gradient, kernels, padding=(kernels.shape[2] - 1, kernels.shape[3] - 1))
-    phases = phases.permute(0, 2, 3, 1)
+    """The phases are interleaved value by value, into an image with channels first."""
+    phases = _phases(kernels, gradient)
     order = _interleaving(phases.shape[1:], shape[1:], stride, top, left)
-    return phases.flatten(1).index_select(1, order).view(shape)
+    return _widened(phases.flatten(1)).index_select(1, order).view(shape)
+
+
+def _widened(values: Tensor) -> Tensor:
+    """Picking out values, and adding short runs of them, are slow in less than float32."""
+    return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
 @lru_cache(maxsize=16)
@@ -84,8 +124,7 @@ def _interleaving(
     """Where among the phases each input value's gradient is. Unread values get a spare zero."""
     places = torch.arange(phases.numel(), device="cpu").view(phases).permute(2, 0, 1)
     padded = F.pixel_shuffle(places[: image[0] * stride**2], stride)
-    right, bottom = left + image[2] - padded.shape[2], top + image[1] - padded.shape[1]
-    return F.pad(padded, (-left, right, -top, bottom), value=phases[2] - 1).flatten()
+    return F.pad(padded, _margins(padded.shape, image, top, left), value=phases[2] - 1).flatten()
 
 
 class _WithBackward(torch.autograd.Function):
