@@ -15,9 +15,11 @@ from brinkline.core.goal import Goal
 from brinkline.core.judge import Judge
 from brinkline.core.model import Forward, Meter, Model
 from brinkline.core.problem import Problem
+from brinkline.core.rows import indices
 from brinkline.core.threat import Region, Threat
 from brinkline.search.batches import for_each_batch
 from brinkline.search.loop import Keep, run
+from brinkline.search.rough import roughened
 from brinkline.search.rule import Batch, Jobs, Rule, Seen, State
 
 _WORTH_SCREENING = 8  # steps; screening costs two
@@ -82,14 +84,27 @@ def pgd(
 
 
 def _descend(judge: Judge, rule: ProjectedGradient, restarts: int, screen: bool) -> None:
-    problem, rows, start = judge.problem, judge.standing(), None
+    problem, rows, start, rough = judge.problem, judge.standing(), None, None
     if screen and rule.steps * restarts >= _WORTH_SCREENING:
-        rows, gradient = within_reach(judge)
+        hopefuls = within_reach(judge)
+        rows = hopefuls.row
         if len(rows) and not rule.random_start:
             region = problem.threat.around(problem.x.index_select(0, rows))
-            rule, start = replace(rule, taken=1), rule.step(region, region.origin, gradient)
+            rule, start = (
+                replace(rule, taken=1),
+                rule.step(region, region.origin, hopefuls.gradient),
+            )
+        remote = indices(hopefuls.is_remote)
+        rough = roughened(problem, rows[remote], passes=2 * rule.steps * restarts)
     for attempt in range(restarts):
-        run(rule, judge, Jobs.on(problem, rows, attempt=attempt, start=start))
+        jobs = Jobs.on(problem, rows, attempt=attempt, start=start)
+        if rough is not None:
+            # Any job that comes near runs again from its start, just as it would have without.
+            lowest = run(rule, judge, jobs.take(remote), rough=rough).score
+            again = torch.ones_like(hopefuls.is_remote)
+            again[remote] = ~rough.rules_out(hopefuls.margin[remote], lowest)
+            jobs = jobs.take(indices(again))
+        run(rule, judge, jobs)
 
 
 def training_examples(

@@ -15,12 +15,22 @@ from brinkline.search.batches import for_each_batch
 
 _SAME_WAY = 0.8  # the least cosine between the two gradients
 _SPARE = 0.25  # times the linear model's whole gain
+_REMOTE = 2 / 3  # of a row's margin, left at the best point of a linear model
 
 
-def within_reach(judge: Judge) -> tuple[Tensor, Tensor]:
-    """The standing rows that may be broken, and the gradient of their odds."""
+@dataclass
+class Hopefuls(Rows):
+    row: Tensor
+    margin: Tensor  # at the clean row
+    gradient: Tensor  # of the odds there
+    is_remote: Tensor  # it seems far from the boundary, but is too rugged to tell
+
+
+def within_reach(judge: Judge) -> Hopefuls:
+    """The standing rows that may be broken."""
     problem = judge.problem
     hopeful, gradients = ~judge.success, torch.empty_like(problem.x)
+    margins, remote = problem.x.new_zeros(len(problem)), torch.zeros_like(hopeful)
 
     def look(rows: Tensor) -> None:
         goal = problem.goal.take(rows)
@@ -29,13 +39,14 @@ def within_reach(judge: Judge) -> tuple[Tensor, Tensor]:
         gradients.index_copy_(0, rows, gradient)
         corner = _best_if_linear(region, gradient)
         first = _Look(goal, region, odds, gradient, corner, dot(gradient, region.origin - corner))
-        far = indices(goal.margin(logits) > (1 + _SPARE) * first.expected)
+        margins[rows] = margin = goal.margin(logits).to(margins)
+        far = indices(margin > (1 + _SPARE) * first.expected)
         if len(far):
-            hopeful[rows[far]] = ~first.take(far).is_out_of_reach(problem.surrogate)
+            out_of_reach, left = first.take(far).look_again(problem.surrogate)
+            hopeful[rows[far]], remote[rows[far]] = ~out_of_reach, left > _REMOTE * margin[far]
 
     for_each_batch(judge, look)
-    rows = indices(hopeful)
-    return rows, gradients.index_select(0, rows)
+    return Hopefuls(problem.all_rows(), margins, gradients, remote).take(indices(hopeful))
 
 
 @dataclass
@@ -49,8 +60,8 @@ class _Look(Rows):
     corner: Tensor  # the best point, if the model is linear
     expected: Tensor  # the fall in the odds there
 
-    def is_out_of_reach(self, model: Model) -> Tensor:
-        """Look again at the corner.
+    def look_again(self, model: Model) -> tuple[Tensor, Tensor]:
+        """Which rows are out of reach, and the margin at the corner.
 
         The two gradients must agree, which on a rugged net they do not. And the margin there must
         exceed all that the second promises, plus the error of the first, plus some to spare.
@@ -59,7 +70,8 @@ class _Look(Rows):
         error = (self.odds - odds - self.expected).abs()
         further = dot(gradient, self.corner - _best_if_linear(self.region, gradient))
         agree = dot(EUCLIDEAN.steepest(self.gradient), EUCLIDEAN.steepest(gradient)) > _SAME_WAY
-        return agree & (self.goal.margin(logits) > further + error + _SPARE * self.expected)
+        margin = self.goal.margin(logits)
+        return agree & (margin > further + error + _SPARE * self.expected), margin
 
 
 def _best_if_linear(region: Region, gradient: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """The smallest change that fools the model: FMN or Swap, raced over target classes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from brinkline.core.problem import Problem
 from brinkline.core.rows import indices
 from brinkline.search.heats import Heat, entrants, run_heats
 from brinkline.search.loop import Keep
+from brinkline.search.rough import roughened
 from brinkline.search.rule import Jobs
 from brinkline.search.shortlist import nearest_classes
 from brinkline.search.swings import best_swings
@@ -27,6 +28,7 @@ _MANY_VALUES, _LARGE_STRETCH = 1000, 1.5
 _WORTHWHILE = 0.01
 # Rounds differ in how far they smooth the gradient, since no one setting suits every net.
 _SOFTNESS = (0.5, 0.2, 1.0)
+_ROUND_PASSES = 300  # of one row, about
 # A targeted margin has ridges where the leading class changes, and needs more steps.
 _TARGETED_STRETCH = 4
 # For L1 searches that start on an example: short steps, which stay near it.
@@ -66,18 +68,22 @@ def smallest_change(judge: Judge, plan: Plan) -> None:
     few_values = problem.x[0].numel() <= _MANY_VALUES
     stretch *= 1 if few_values or norm.sparse else _LARGE_STRETCH
     sure_rounds = max(plan.sure_rounds, 2 if norm.counts and not few_values else 1)
-    idle = torch.zeros_like(rows)
+    idle, rough = torch.zeros_like(rows), None
     for attempt in range(plan.rounds):
+        if attempt == sure_rounds:
+            # On a rugged row, rough passes move a result less than another start does.
+            rough = roughened(problem, rows, _ROUND_PASSES)
         before = judge.distance[rows]
         jobs = entrants(problem, rows, aims, attempt)
         softness = _SOFTNESS[attempt % len(_SOFTNESS)]
         heats = _heats(norm, softness)
         if attempt == 1 and norm.sparse and few_values:
-            jobs.start = best_swings(problem, rows, aims)
+            swung = problem if rough is None else replace(problem, surrogate=rough.model)
+            jobs.start = best_swings(swung, rows, aims)
             heats = heats if norm.counts else _SHRINKING
         elif attempt:
             jobs.start = _random_start(judge, jobs)
-        run_heats(judge, jobs, heats, stretch)
+        run_heats(judge, jobs, heats, stretch, rough)
         after = judge.distance[rows]
         idle = torch.where(after < (1 - _WORTHWHILE) * before, 0, idle + 1)
         again = (idle < plan.patience) | after.isinf()

@@ -12,6 +12,7 @@ from brinkline.core.problem import Problem
 from brinkline.core.rows import indices, lowest_in_group, per_row, rank_in_group
 from brinkline.search.annealed import Annealed
 from brinkline.search.loop import Keep, run
+from brinkline.search.rough import Rough
 from brinkline.search.rule import Jobs
 
 
@@ -30,15 +31,17 @@ def entrants(problem: Problem, rows: Tensor, aims: Tensor, attempt: int = 0) -> 
     return Jobs.on(problem, rows.repeat_interleave(aims.shape[1]), aims.flatten(), attempt)
 
 
-def run_heats(judge: Judge, jobs: Jobs, heats: Sequence[Heat], stretch: float) -> None:
+def run_heats(
+    judge: Judge, jobs: Jobs, heats: Sequence[Heat], stretch: float, rough: Rough | None = None
+) -> None:
     """Each heat carries on from the points of the one before.
 
-    `stretch` multiplies the steps of every heat.
+    `stretch` multiplies the steps of every heat. Those that smooth the gradient run on `rough`.
     """
     problem = judge.problem
     for heat in heats if len(jobs) else ():
         rule = replace(heat.rule, steps=max(round(heat.rule.steps * stretch), 2))
-        outcome = run(rule, judge, jobs, heat.keep)
+        outcome = run(rule, judge, jobs, heat.keep, rough if heat.rule.softening else None)
         score, point = outcome.score, outcome.point
         if heat.keep is Keep.LAST:
             score = problem.threat.norm.size(point - problem.x[jobs.row])

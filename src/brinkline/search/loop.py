@@ -7,9 +7,10 @@ from typing import Generic
 import torch
 from torch import Tensor
 
-from brinkline.core.goal import rounding_noise
+from brinkline.core.goal import ANY_CLASS, rounding_noise
 from brinkline.core.judge import Judge
 from brinkline.core.rows import Rows, indices
+from brinkline.search.rough import Rough
 from brinkline.search.rule import Batch, Jobs, Rule, S, Seen
 from brinkline.search.softening import softened
 
@@ -36,22 +37,35 @@ class _Running(Rows, Generic[S]):
     best: Outcome
 
 
-def run(rule: Rule[S], judge: Judge, jobs: Jobs, keep: Keep = Keep.FIRST_BREAK) -> Outcome:
+def run(
+    rule: Rule[S],
+    judge: Judge,
+    jobs: Jobs,
+    keep: Keep = Keep.FIRST_BREAK,
+    rough: Rough | None = None,
+) -> Outcome:
     """Run every job on the judge's problem. No job's course depends on the batch size."""
     with torch.no_grad():
-        return judge.problem.surrogate.within_memory(lambda: _Loop(rule, judge, jobs, keep).run())
+        model = judge.problem.surrogate
+        return model.within_memory(lambda: _Loop(rule, judge, jobs, keep, rough).run())
 
 
 class _Loop(Generic[S]):
-    def __init__(self, rule: Rule[S], judge: Judge, jobs: Jobs, keep: Keep) -> None:
+    def __init__(
+        self, rule: Rule[S], judge: Judge, jobs: Jobs, keep: Keep, rough: Rough | None
+    ) -> None:
         self.rule, self.judge, self.jobs, self.keep = rule, judge, jobs, keep
         self.problem = judge.problem
+        self.model = self.problem.surrogate if rough is None else rough.model
+        # Rough margins are taken at their worst, so that a point which counts will pass the judge.
+        self.error = 0.0 if rough is None else rough.error
+        self.has_aims = bool((jobs.aim != ANY_CLASS).any())
         x = self.problem.x
         self.outcome = Outcome(x.index_select(0, jobs.row), x.new_full((len(jobs),), torch.inf))
         self.waiting = torch.arange(len(jobs), device=x.device)
 
     def run(self) -> Outcome:
-        running = self._start(self._next_jobs(self.problem.surrogate.meter.batch_size))
+        running = self._start(self._next_jobs(self.model.meter.batch_size))
         while running is not None:
             finished = indices(self._step(running))
             if len(finished):
@@ -100,7 +114,7 @@ class _Loop(Generic[S]):
         return finished
 
     def _observe(self, batch: Batch, state: S) -> Seen:
-        rule, model = self.rule, self.problem.surrogate
+        rule, model = self.rule, self.model
         if rule.uses_gradient:
             softness = rule.softness(state, batch)
             if softness is not None:
@@ -111,8 +125,10 @@ class _Loop(Generic[S]):
         else:
             logits = model(state.point)
             loss, gradient = rule.loss(state, batch, logits), logits.new_empty(0)
-        fooled = batch.goal.margin(logits) < -(rounding_noise(logits) + rule.confidence)
-        gap = batch.goal.margin(logits, batch.aim).to(state.point.dtype)
+        margin = batch.goal.margin(logits)
+        fooled = margin < -(rounding_noise(logits) + (rule.confidence + self.error))
+        gap = batch.goal.margin(logits, batch.aim) if self.has_aims else margin
+        gap = gap.to(state.point.dtype) + self.error
         strays = rule.strays(state, batch)
         if strays is not None:
             gap, fooled = gap.masked_fill(strays, torch.inf), fooled & ~strays
