@@ -50,6 +50,7 @@ def made_up_images(channels: int) -> tuple[Data, Data]:
     generator = torch.Generator().manual_seed(0)
     patterns, y = torch.rand(10, channels, 16, 16, generator=generator), torch.arange(300) % 10
     x = 0.9 * patterns[y].round() + 0.1 * torch.rand(300, channels, 16, 16, generator=generator)
+    x = (255 * x).round() / 255
     return (x[:256], y[:256]), (x[256:], y[256:])
 
 

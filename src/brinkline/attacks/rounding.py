@@ -1,6 +1,6 @@
-"""Examples that are real 8-bit images: round, and repair greedily what rounding undid."""
+"""Examples on a grid, such as real 8-bit images: round, and repair greedily what rounding undid."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -8,11 +8,10 @@ from torch import Tensor
 from brinkline.core.judge import Judge
 from brinkline.core.norms import LINF, VALUE_COUNT
 from brinkline.core.rows import indices, per_row
-from brinkline.core.threat import Region
+from brinkline.core.threat import Region, Threat
 from brinkline.search.loop import Keep, run
 from brinkline.search.rule import Batch, Jobs, Rule, Seen, State
 
-_TOP = 255
 _STEPS = 40
 _CONFINED_STEPS = 15
 # Where the repair fails, it starts again from the change made longer by these shares.
@@ -38,11 +37,11 @@ class _Repair(Rule[_OnGrid]):
         assert given is not None
         region, norm = batch.region, batch.region.threat.norm
         exact, home = _levels(given, region), _levels(region.origin, region)
-        room = torch.full_like(given, _TOP)
+        room = torch.full_like(given, torch.inf)
         if norm is LINF:
             room = per_row(LINF.size(exact - home).ceil(), given)
         elif norm.counts:
-            room = room * (given != region.origin)
+            room = room.masked_fill(given == region.origin, 0)
         level, home = exact.round(), home.round()
         return _OnGrid(
             _point(level, region), level, torch.zeros_like(given), home - room, home + room
@@ -54,7 +53,7 @@ class _Repair(Rule[_OnGrid]):
         )
         region, way = batch.region, -state.slope.sign()
         level = state.level + way
-        moved = _point(level.clamp(0, _TOP), region)
+        moved = _point(level, region)
         confined = per_row(batch.step < _CONFINED_STEPS, level)
         allowed = ~confined | ((state.lowest <= level) & (level <= state.highest))
         gain = (state.point - moved) * state.slope * (allowed & (region.clip(moved) == moved))
@@ -69,9 +68,10 @@ class _Repair(Rule[_OnGrid]):
         return seen.fooled | (batch.step + 1 >= _STEPS)
 
 
-def round_and_repair(exact: Judge, confidence: float = 0.0) -> Judge:
-    """A judge that holds 8-bit versions of the examples. One beyond repair is dropped."""
-    problem, judge = exact.problem, Judge(exact.problem)
+def round_and_repair(exact: Judge, threat: Threat, confidence: float = 0.0) -> Judge:
+    """A judge that holds the examples on the grid of `threat`. One beyond repair is dropped."""
+    problem = replace(exact.problem, threat=threat)
+    judge = Judge(problem)
     for stretch in _STRETCHES:
         rows = indices(exact.success & ~judge.success)
         region = problem.threat.around(problem.x[rows])
@@ -81,12 +81,15 @@ def round_and_repair(exact: Judge, confidence: float = 0.0) -> Judge:
 
 
 def _levels(point: Tensor, region: Region) -> Tensor:
-    lower, upper = region.threat.lower, region.threat.upper
-    return ((point - lower) / (upper - lower) * _TOP).nan_to_num_(0)
+    return point * _levels_per_unit(region)
 
 
 def _point(level: Tensor, region: Region) -> Tensor:
-    lower, upper = region.threat.lower, region.threat.upper
-    point = (lower + level / _TOP * (upper - lower)).minimum(upper)
+    point = level / _levels_per_unit(region)
     # A value that stays at its level must not differ from the row by rounding.
     return torch.where((level - _levels(region.origin, region)).abs() < 1e-3, region.origin, point)
+
+
+def _levels_per_unit(region: Region) -> Tensor:
+    assert region.threat.levels is not None
+    return region.threat.levels.to(region.origin)

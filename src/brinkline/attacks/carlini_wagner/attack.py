@@ -48,18 +48,19 @@ class CarliniWagner:
         soft: bool | None = None,
         starts: int = 1,
         candidates: int = 9,
-        pixels: Literal["continuous", "8bit"] = "continuous",
     ) -> None:
         """An option left at None takes the schedule's own value."""
         choices: dict[str, Any] = {"box": box, "steps": steps, "searches": searches, "rate": rate}
         choices |= {"first_c": first_c, "soft": soft, "objective": objective}
         rule = self._rule(schedule, confidence=confidence, **choices)
         threat = judge.problem.threat
-        if (rule.box == "tanh" or pixels == "8bit") and (threat.upper - threat.lower).isinf().any():
-            raise InputError("the tanh box and 8-bit pixels need finite bounds")
+        if rule.box == "tanh" and (threat.upper - threat.lower).isinf().any():
+            raise InputError("the tanh box needs finite bounds")
         # A ball that the rules do not see must not reshape their answers, so it is applied last.
         unbounded = threat if threat.norm is LINF else replace(threat, eps=None)
-        draft = Judge(replace(judge.problem, threat=unbounded))
+        repairs = threat.levels is not None and bool(threat.levels.all())
+        searched = replace(unbounded, levels=None) if repairs else unbounded
+        draft = Judge(replace(judge.problem, threat=searched))
         rows = _open_rows(judge, confidence)
         if len(rows) == 0:
             return
@@ -72,8 +73,8 @@ class CarliniWagner:
                 jobs, rule = jobs.take(indices(~draft.success[jobs.row])), _more_careful(rule)
                 if len(jobs):
                     _search(rule, draft, _restarted(draft, jobs, attempt))
-        if pixels == "8bit":
-            draft = round_and_repair(draft, confidence)
+        if repairs:
+            draft = round_and_repair(draft, unbounded, confidence)
         found = indices(draft.success & threat.allows(judge.problem.x, draft.adversarial))
         judge.submit(found, draft.adversarial[found])
 
