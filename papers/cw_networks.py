@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +11,9 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from brinkline.defences.fitting import Step, fit
+
 Data = tuple[Tensor, Tensor]
-_BATCH_SIZE = 128
 
 
 @dataclass(frozen=True)
@@ -60,25 +62,28 @@ def trained(recipe: Recipe, data: Data, epochs: int, weights: Path, seed: int = 
     torch.manual_seed(seed)
     network = build(recipe, data[0][0])
     if not weights.exists():
-        _train(network.to(memory_format=torch.channels_last), recipe, data, epochs)
+        _train(network.to(memory_format=torch.channels_last), recipe, data, epochs, seed)
         save_file({name: w.contiguous() for name, w in network.state_dict().items()}, weights)
     network.load_state_dict(load_file(weights))
     return network.eval()
 
 
-def _train(network: nn.Module, recipe: Recipe, data: Data, epochs: int) -> None:
-    x, y = data
-    optimiser = torch.optim.SGD(network.parameters(), recipe.rate, momentum=0.9)
-    for epoch in range(1, epochs + 1):
-        total = 0.0
-        for rows in torch.randperm(len(x)).split(_BATCH_SIZE):
-            loss = F.cross_entropy(network(x[rows]), y[rows])
-            optimiser.zero_grad()
-            loss.backward()
-            optimiser.step()
-            total += loss.item() * len(rows)
-        print(f"epoch {epoch} of {epochs}: loss {total / len(x):.4f}", file=sys.stderr)
-        if recipe.halving_epochs and epoch % recipe.halving_epochs == 0:
-            for group in optimiser.param_groups:
-                group["lr"] /= 2
-                group["momentum"] /= 2
+def _train(network: nn.Module, recipe: Recipe, data: Data, epochs: int, seed: int) -> None:
+    def halving(step: Step) -> dict[str, float]:
+        factor = 0.5 ** (step.epoch // recipe.halving_epochs) if recipe.halving_epochs else 1.0
+        return {"lr": factor, "momentum": factor}
+
+    def report(step: Step, loss: float) -> None:
+        if (step.index + 1) % (step.total // epochs) == 0:
+            print(f"epoch {step.epoch + 1} of {epochs}: loss {loss:.4f}", file=sys.stderr)
+
+    fit(
+        network,
+        data,
+        lambda batch, _: F.cross_entropy(network(batch[0]), batch[1]),
+        epochs=epochs,
+        optimiser=partial(torch.optim.SGD, lr=recipe.rate, momentum=0.9),
+        schedule=halving,
+        seed=seed,
+        progress=report,
+    )
