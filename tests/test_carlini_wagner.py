@@ -108,8 +108,8 @@ def test_a_target_out_of_reach_is_a_failure_at_infinity(linear, method, schedule
 def test_every_objective_finds_the_plane_between_two_classes(objective):
     model = linear_model(classes=2)
     x, y = rows_for(model, 6)
-    options = {"objective": objective, "schedule": "paper", "steps": 60}
-    options |= {"rate": 0.02, "first_c": 0.1}
+    options = {"objective": objective, "schedule": "paper", "steps": 40, "searches": 6}
+    options |= {"rate": 0.03, "first_c": 0.1}
     found = bl.attack(model, (x, y), "cw-l2", targets=1 - y, **options)
     assert found.success.all()
     assert (found.distance / optimum("cw-l2", model, x, y)).median() < 1.05

@@ -53,8 +53,8 @@ def test_bim_breaks_the_rows_that_a_plain_loop_breaks(steps):
     [
         ("fgsm", {}, 0.9),
         ("bim", {}, 0.97),
-        ("pgd", {"restarts": 2}, 0.9),
-        ("square", {"queries": 300}, 0.3),
+        ("pgd", {"restarts": 2, "steps": 20}, 0.9),
+        ("square", {"queries": 120}, 0.3),
     ],
 )
 def test_two_linear_classes(norm, eps, shape, method, options, share):

@@ -1,5 +1,7 @@
 """L-BFGS, DeepFool, JSMA, the smallest radii, FMN and Swap, and what spares PGD and Square."""
 
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given
@@ -16,6 +18,13 @@ MODEL, TWO_CLASSES = linear_model(), linear_model(classes=2)
 X, Y = rows_for(MODEL, 12)
 TARGETS = (Y + 1) % 5
 METHODS = ["lbfgs", "deepfool", "jsma", "fgsm-min", "bim-min", "fmn", "swap"]
+FEW_STEPS = {"lbfgs": 8, "bim-min": 4, "fmn": 20, "swap": 20}
+
+
+def briefly(model, data, method, **options):
+    """For what holds however long a search is."""
+    steps = {"steps": FEW_STEPS[method]} if method in FEW_STEPS else {}
+    return bl.attack(model, data, method, **steps, **options)
 
 
 @pytest.mark.parametrize(
@@ -89,12 +98,13 @@ def test_the_secant_closes_its_bracket_whatever_the_gaps_shape(gap_at, most_tria
 
 
 @pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("scale", [2.0**-14, 2.0**14])
-def test_the_scale_of_the_logits_does_not_matter(method, scale):
+def test_the_scale_of_the_logits_does_not_matter(method):
     x, y = rows_for(TWO_CLASSES, 6)
-    plain = bl.attack(TWO_CLASSES, (x, y), method)
-    scaled = bl.attack(Wrapped(TWO_CLASSES, after=lambda logits: scale * logits), (x, y), method)
-    assert scaled.distance == pytest.approx(plain.distance, rel=0.02)
+    models = (Wrapped(TWO_CLASSES, after=partial(torch.mul, 2.0**n)) for n in (0, -14, 14))
+    plain, small, large = (briefly(model, (x, y), method).distance for model in models)
+    assert plain.isfinite().any()
+    assert small == pytest.approx(plain, rel=0.02)
+    assert large == pytest.approx(plain, rel=0.02)
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -102,7 +112,7 @@ def test_the_batch_size_does_not_matter(method):
     model = small_cnn().double()
     x = torch.rand(3, 3, 8, 8, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
     data = (x, model(x).argmax(1))
-    small, large = (bl.attack(model, data, method, batch_size=n) for n in (2, 16))
+    small, large = (briefly(model, data, method, batch_size=n) for n in (2, 16))
     assert large.success.any()
     assert small.distance == pytest.approx(large.distance, rel=1e-3)
 
@@ -111,7 +121,7 @@ def test_the_batch_size_does_not_matter(method):
 @pytest.mark.parametrize("slope", [0, 1])
 def test_rows_that_cannot_be_fooled_have_no_distance(method, slope):
     model = Wrapped(TWO_CLASSES, after=lambda logits: slope * logits + torch.tensor([1000, 0]))
-    found = bl.attack(model, (X[:2], torch.tensor([0, 1])), method)
+    found = briefly(model, (X[:2], torch.tensor([0, 1])), method)
     assert found.distance.tolist() == [torch.inf, 0]
     assert torch.equal(found.adversarial, X[:2])
 

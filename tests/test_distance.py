@@ -1,6 +1,7 @@
 """`distance`, and `evaluate` in L0 and L1, against exact answers."""
 
 import json
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -11,6 +12,7 @@ from optima import smallest_change, smallest_change_to
 from torch import nn
 
 import brinkline as bl
+from brinkline.attacks.smallest_change import PLANS
 from brinkline.cli.main import main
 from brinkline.core.norms import NORMS
 
@@ -102,12 +104,15 @@ def test_the_batch_size_does_not_matter(norm):
     generator = torch.Generator().manual_seed(0)
     x = torch.rand(3, 3, 8, 8, generator=generator, dtype=torch.float64)
     data = (x, model(x).argmax(1))
-    small, large = (bl.distance(model, data, norm=norm, batch_size=n) for n in (4, 64))
+    small, large = (bl.distance(model, data, norm=norm, batch_size=n) for n in (5, 64))
     assert small.distance == pytest.approx(large.distance, rel=1e-3)
 
 
 @pytest.mark.parametrize(("norm", "optimum"), [("l1", 0.61), ("l0", 1)])
-def test_a_unit_that_only_a_whole_swing_wakes_is_found(norm, optimum):
+def test_a_unit_that_only_a_whole_swing_wakes_is_found(norm, optimum, monkeypatch):
+    # The swings come in the second round.
+    monkeypatch.setitem(PLANS, "thorough", replace(PLANS["thorough"], rounds=2, stretch=1))
+
     class Trap(nn.Module):
         def forward(self, x):
             rival = 0.2 * x[:, 1:].sum(1) + 100 * (x[:, 0] - 0.6) * (x[:, 0] > 0.6)
@@ -167,7 +172,7 @@ def test_refusals_name_their_cause(model, options, cause):
     ids=["rounded", "rippled", "half detached", "saturated"],
 )
 def test_masked_gradients_cast_doubt(habit):
-    found = bl.distance(Wrapped(MODEL, **habit), (X, Y))
+    found = bl.distance(Wrapped(MODEL, **habit), (X, Y), effort="quick")
     assert "masked-gradient" in kinds(found)
 
 

@@ -20,5 +20,5 @@ def test_quick_mode_prints_every_table_and_keeps_its_runs(tmp_path, capsys, monk
     assert "### JSMA-Z" in first
     assert "| Lead |" in first
     assert (tmp_path / "quick" / "digits.png").read_bytes().startswith(b"\x89PNG")
-    monkeypatch.delattr(bl, "attack")
+    monkeypatch.setattr(bl, "attack", None)
     assert printed() == first

@@ -17,9 +17,12 @@ def linear():
 def test_cases_agree_with_attacking_each_class(linear, case, pick, group_values, monkeypatch):
     monkeypatch.setattr(targets, "_GROUP_VALUES", group_values)
     model, x, y = linear
-    each = [bl.attack(model, (x, y), "cw-l2", targets=(y + n) % 5) for n in range(1, 5)]
-    distance, shift = pick(torch.stack([found.distance for found in each]), 0)
-    found = bl.attack(model, (x, y), "cw-l2", targets=case)
+    every = (x.repeat(4, 1), y.repeat(4))
+    aims = torch.cat([(y + n) % 5 for n in range(1, 5)])
+    distance, shift = pick(
+        bl.attack(model, every, "deepfool", targets=aims).distance.view(4, -1), 0
+    )
+    found = bl.attack(model, (x, y), "deepfool", targets=case)
     torch.testing.assert_close(found.distance, distance, rtol=0.01, atol=0)
     assert found.targets.equal((y + 1 + shift) % 5)
     assert model(found.adversarial).argmax(1).equal(found.targets)
