@@ -6,6 +6,7 @@ from torch import Tensor
 
 from brinkline.adapt.candidates import Examination
 from brinkline.adapt.locating import SOMEWHERE, Layers, is_inside, locate, random_layer
+from brinkline.adapt.mirroring import Mirrored
 from brinkline.adapt.remedy import Remedy, Tap
 from brinkline.adapt.watching import Event, Operations
 from brinkline.core.errors import InputError
@@ -75,6 +76,8 @@ def what_was_done(remedy: Remedy) -> str:
     learned = [callable(bridge.through) for bridge in remedy.bridges.values()]
     if not all(learned):
         steps.append("differentiated such steps as a multiple of their input (BPDA)")
+    if isinstance(remedy, Mirrored):
+        steps.append("kept to the changes that the step lets through (reparameterisation)")
     if any(learned):
         steps.append("differentiated a stand-in that it fitted to the step (BPDA)")
     if isinstance(remedy.eyes, Operations) and remedy.eyes.smooths_thresholds:

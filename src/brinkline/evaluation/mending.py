@@ -9,6 +9,7 @@ from torch import Tensor
 from brinkline.adapt.candidates import Examination, examine, nearby_batches, noisy_batches
 from brinkline.adapt.explaining import what_was_done, what_was_seen
 from brinkline.adapt.learning import LESSONS, with_stand_ins
+from brinkline.adapt.mirroring import mirrored
 from brinkline.adapt.remedy import Remedy
 from brinkline.core.errors import InputError
 from brinkline.core.model import Model
@@ -99,6 +100,7 @@ def _scored_remedies(
     equals = [r for r, made in scored if r.eyes is best.eyes and made * _CLEAR_GAIN >= progress]
     start = max(equals, key=lambda remedy: len(remedy.bridges)) if progress else trial.remedies[-1]
     gaps = _examination_of(start, examinations).diagnosis.gaps
+    mirror = mirrored(start, pilot)
     for lesson in LESSONS:
         with suppress(InputError, RuntimeError):
             batches = noisy_batches(pilot, min(lesson.batch_rows, meter.batch_size))
@@ -106,6 +108,8 @@ def _scored_remedies(
             if learned != start:
                 scored.append((learned, trial.progress(Model(learned, meter))))
                 start = learned
+    if mirror is not None:
+        scored.append((mirror, trial.progress(Model(mirror, meter))))
     return scored
 
 
