@@ -18,7 +18,7 @@ from og_networks import Images, Lab, Size
 
 SIZES = {
     "quick": Size(4, 2, 2, 2, 2, 2, (2, 1), 1, 20, (), 1, most_steps=2, effort="quick"),
-    "reduced": Size(5, 200, 100, 40, 100, 3000, (4, 50), crops=10, patches=5000),
+    "reduced": Size(5, 200, 50, 40, 100, 3000, (4, 50), crops=10, patches=5000),
     "full": Size(30, 1000, 1000, 1000, 200, 50_000, (10, 200), crops=30, patches=100_000),
 }
 

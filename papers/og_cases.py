@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cw_networks import Data
 from og_attacks import Attack, Ball, search_latents, thermometer_ramps, to_the_end, until_fooled
@@ -143,7 +143,8 @@ def pixel_defend(lab: Lab) -> Case:
         lambda model: defences.train_pixel_cnn(model, images.train[0], epochs=epochs),
     )
     layer, net = defences.PixelDefend(pixel_cnn, 4 / 15), lab.classifier("mnist-halved", images)
-    return _shattered(lab, layer, net, images, Ball("linf", 0.2), None)
+    case = _shattered(lab, layer, net, images, Ball("linf", 0.2), None)
+    return replace(case, data=_first(images, lab.size.fewer_rows))
 
 
 def defense_gan(lab: Lab) -> Case:

@@ -19,7 +19,7 @@ from brinkline.defences.fitting import Step, adam, fit
 class Size:
     epochs: int
     rows: int  # where a pass is cheap
-    fewer_rows: int  # for crops, total variation and quilting
+    fewer_rows: int  # for crops, total variation, quilting and PixelDefend
     gan_rows: int
     draws: int  # that score a random model
     gan_steps: int
