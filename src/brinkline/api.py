@@ -5,12 +5,13 @@ from brinkline.adapt.tools import BPDA, EOT, Reparameterised
 from brinkline.core.errors import InputError
 from brinkline.core.findings import Finding
 from brinkline.evaluation.binarization import binarization_test
+from brinkline.evaluation.certify import certify
 from brinkline.evaluation.compare import Comparison, compare
 from brinkline.evaluation.distance import distance
 from brinkline.evaluation.evaluate import evaluate
 from brinkline.evaluation.named import attack
 from brinkline.evaluation.record import VERSION
-from brinkline.evaluation.results import Distances, Found, Result, Risk, load
+from brinkline.evaluation.results import Distances, Found, Proofs, Result, Risk, load
 from brinkline.evaluation.risk import risk
 from brinkline.evaluation.signs import warning_signs
 from brinkline.inputs.rejection import RejectBelow
@@ -27,6 +28,7 @@ __all__ = [
     "Finding",
     "Found",
     "InputError",
+    "Proofs",
     "RejectBelow",
     "RemoteModel",
     "Reparameterised",
@@ -35,6 +37,7 @@ __all__ = [
     "__version__",
     "attack",
     "binarization_test",
+    "certify",
     "compare",
     "defences",
     "distance",

@@ -9,6 +9,7 @@ import typer
 
 import brinkline as bl
 from brinkline.cli.attack import attack
+from brinkline.cli.certify import certify
 from brinkline.cli.compare import compare
 from brinkline.cli.demo import demo
 from brinkline.cli.distance import distance
@@ -31,6 +32,7 @@ app = typer.Typer(
 _WITH_OWN_OPTIONS = {"allow_extra_args": True, "ignore_unknown_options": True}
 app.command()(demo)
 app.command()(evaluate)
+app.command()(certify)
 app.command()(distance)
 app.command(context_settings=_WITH_OWN_OPTIONS)(attack)
 app.command(context_settings=_WITH_OWN_OPTIONS)(train)

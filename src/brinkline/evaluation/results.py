@@ -188,6 +188,12 @@ class Result(Stored):
         return {name: getattr(self, name) for name in names}
 
 
+class Proofs(Result):
+    """What `certify` proved. Its upper bound comes from a quick attack only."""
+
+    kind = "certify"
+
+
 @dataclass(repr=False, eq=False)
 class Found(Stored):
     """What one attack found."""
@@ -282,7 +288,7 @@ class Risk(Stored):
 
 
 _KINDS: dict[str, type[Result | Found | Risk]] = {
-    cls.kind: cls for cls in (Result, Found, Distances, Risk)
+    cls.kind: cls for cls in (Result, Proofs, Found, Distances, Risk)
 }
 _DETAILS = ("threat", "mean", "std", "seed", "settings", "device", "versions", "fingerprints")
 

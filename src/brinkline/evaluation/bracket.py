@@ -1,0 +1,60 @@
+"""Both ends of the bracket, on one part of the rows: attack, and prove what is left standing."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from brinkline.core.judge import NO_ANSWER, Judge
+from brinkline.evaluation.adaptive import REASSURING, Adaptive
+from brinkline.evaluation.curve import fooled_at
+from brinkline.evaluation.proving import Prover, tally
+from brinkline.evaluation.setting import Setting
+from brinkline.evaluation.solved import Solved
+from brinkline.proofs.plan import Method
+
+
+class Bracket:
+    """Attacks go first: a row that they break needs no proof, and none is spared on a proof's
+    word."""
+
+    def __init__(self, setting: Setting, effort: str, prover: Prover | None, curve: bool) -> None:
+        self.setting, self.prover, self.curve = setting, prover, curve
+        self.attack = Adaptive(setting, effort).attack
+
+    def __call__(self, judge: Judge) -> dict[str, Tensor]:
+        setting = self.setting
+        clean, robust = self.attack(judge)
+        columns = {"clean_chance": clean, "robust_chance": robust}
+        if self.prover is not None and self.prover.reason is None:
+            columns["proof"] = self.prover.prove(judge)
+            columns["robust_chance"] = robust & ~judge.success
+        is_plain = setting.access == "gradients" and not setting.is_random
+        if self.curve and is_plain and not judge.problem.threat.norm.sparse:
+            with judge.stage("smaller radii"):
+                columns["fooled_at"] = fooled_at(judge, len(setting.whole))
+        return columns
+
+    def fields(self, solved: Solved) -> dict[str, Any]:
+        """Those of a `Result`."""
+        fields, goal = solved.fields(), solved.setting.whole.goal
+        distance, answer = fields["distance"], fields["clean_answer"]
+        # Where the time ran out, a row stands until it is seen to fall.
+        unseen = ((answer == goal.label) | (answer == NO_ANSWER)).float()
+        clean = solved.column("clean_chance", unseen)
+        robust = solved.column("robust_chance", clean * distance.isinf())
+        # Reaching a target that is the row's own label is no break.
+        own_target = goal.wanted.gather(1, goal.label[:, None]).squeeze(1)
+        findings = fields["findings"] + ([] if self.prover is None else self.prover.findings)
+        if any(found.casts_doubt and found.kind == "masked-gradient" for found in findings):
+            findings = [found for found in findings if found.kind not in REASSURING]
+        if self.prover is not None and self.prover.reason is None:
+            methods = solved.column("proof", torch.full_like(goal.label, Method.NONE))
+            fields["proved"], fields["details"]["proofs"] = methods > Method.NONE, tally(methods)
+        return fields | {
+            "distance": distance.masked_fill(own_target & (distance == 0), torch.inf),
+            "findings": findings,
+            "clean_chance": clean,
+            "robust_chance": torch.where(own_target, clean, robust),
+            "fooled_at": solved.column("fooled_at", torch.full_like(clean, torch.nan)),
+        }

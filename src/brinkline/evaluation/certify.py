@@ -1,0 +1,53 @@
+"""`certify`: prove as many rows as the time allows."""
+
+from numbers import Real
+from typing import Any, Unpack
+
+from brinkline.core.errors import InputError
+from brinkline.evaluation.bracket import Bracket
+from brinkline.evaluation.proving import Prover
+from brinkline.evaluation.results import Proofs
+from brinkline.evaluation.run import entry_point
+from brinkline.evaluation.setting import Common, open_setting
+from brinkline.evaluation.solving import solve
+from brinkline.proofs.plan import Method, Plan
+
+METHODS = {each.name.lower(): each for each in Method if Method.NONE < each <= Method.BRANCHING}
+# A row may take seconds here, so progress is shown and kept in smaller parts.
+_PART_ROWS, _MOST_PARTS = 32, 32
+
+
+@entry_point
+def certify(
+    model: Any,
+    data: Any,
+    *,
+    norm: str = "linf",
+    eps: Any,
+    seconds: float = 10,
+    method: str = "branching",
+    **options: Unpack[Common],
+) -> Proofs:
+    """Prove that no change within `eps` fools the model, with at most `seconds` for each row.
+
+    `method` is the strongest to try: "intervals", "crown", "slopes", "cuts" or "branching". A quick
+    attack goes first, so that no time is spent on rows that are easily broken.
+    """
+    if eps is None:
+        raise InputError("certify needs a radius: give eps= (--eps)")
+    if not isinstance(seconds, Real) or not float(seconds) > 0:
+        raise InputError(f"seconds is each row's time limit, and must be above zero: {seconds!r}")
+    name = str(method).lower()
+    if name not in METHODS:
+        raise InputError(f"unknown proof method {method!r}; choose from {', '.join(METHODS)}")
+    with open_setting(model, data, norm, eps, **options) as setting:
+        prover = Prover(setting, Plan(METHODS[name], seconds=float(seconds)))
+        if prover.reason:
+            raise InputError(
+                f"nothing can be proved: {prover.reason}. evaluate still attacks such a model, "
+                "and randomized smoothing certifies a noisy version of any"
+            )
+        if METHODS[name] >= Method.CUTS:
+            setting.parts = max(setting.parts, min(len(setting.whole) // _PART_ROWS, _MOST_PARTS))
+        work = Bracket(setting, "quick", prover, curve=False)
+        return Proofs(**work.fields(solve(setting, work, seconds=seconds, method=name)))

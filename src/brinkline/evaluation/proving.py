@@ -1,0 +1,113 @@
+"""Decide once whether a model can be proved, and how far; then prove each part of the rows."""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from brinkline.core.findings import Finding
+from brinkline.core.judge import Judge
+from brinkline.core.problem import Problem
+from brinkline.evaluation.setting import Setting
+from brinkline.inputs import probes
+from brinkline.inputs.borrowing import on_device
+from brinkline.inputs.classifier import Classifier
+from brinkline.proofs.budget import Budget, Spent
+from brinkline.proofs.graph import TooLarge, Unprovable
+from brinkline.proofs.margins import Margins
+from brinkline.proofs.network import read_network
+from brinkline.proofs.plan import Method, Plan
+from brinkline.proofs.reach import Reach
+from brinkline.proofs.verifier import Verifier
+
+# A processor core does some 2e10 of these products a second.
+PLANS = {
+    "quick": Plan(Method.CROWN, room=1 << 22, crown_work=5e8),
+    "standard": Plan(Method.SLOPES, room=1 << 23, crown_work=1.5e9, work=2e9, most_needed=0.2),
+    "thorough": Plan(Method.BRANCHING, crown_work=5e10, work=1e11),
+}
+_VACUOUS = 10  # intervals that miss by this many times the spread of the scores prove nothing
+
+
+class Prover:
+    """`reason` says why nothing can be proved, or is None."""
+
+    def __init__(self, setting: Setting, plan: Plan) -> None:
+        self.reason: str | None = None
+        self.findings: list[Finding] = []
+        self.verifier: Verifier | None = None
+        try:
+            self.verifier = self._prepare(setting, plan)
+        except TooLarge:
+            self.reason = "the model is too large" + _more_effort(plan)
+        except Unprovable as why:
+            self.reason = str(why)
+        if self.reason:
+            self.findings.append(Finding("no-proof", f"No proof was tried: {self.reason}."))
+
+    def prove(self, judge: Judge) -> Tensor:
+        """Each row's `Method`. Counterexamples that turn up go to the judge."""
+        if self.verifier is None:
+            return torch.full_like(judge.problem.key, Method.NONE)
+        with judge.stage("proofs"):
+            return self.verifier.prove(judge)
+
+    def _prepare(self, setting: Setting, plan: Plan) -> Verifier:
+        classifier = _open_to_view(setting)
+        sample = setting.part(probes.sample_of(setting.whole.all_rows()))
+        Reach.of(sample.threat, sample.x)  # refuses the other norms
+        points = torch.cat([sample.x, probes.far_points(sample.x, sample.threat)])
+        scores = sample.model.scores(points)
+        network = read_network(classifier, setting.logits.reader, points, scores, plan.room)
+        verifier, scores = Verifier(network, plan), scores[: len(sample)]
+        if _affords_crown(verifier, sample.take(sample.all_rows()[:1]), scores[:1]):
+            return verifier
+        logits = network.graph.values(sample.x)[-1]
+        missed_by = -verifier.by_intervals(sample, scores).spare.amax(1).amin(1)
+        if not (missed_by < _VACUOUS * (logits.amax(1) - logits.amin(1))).any():
+            raise TooLarge
+        message = (
+            f"Only intervals were tried: the model is too large for CROWN{_more_effort(plan)}."
+        )
+        self.findings.append(Finding("weak-proof", message))
+        return Verifier(network, replace(plan, strongest=Method.INTERVALS))
+
+
+def tally(methods: Tensor) -> dict[str, int]:
+    """How many rows each method proved, and on how many the budget ran out."""
+    counts = {each.name.lower(): int((methods == each).sum()) for each in Method}
+    return {name: count for name, count in counts.items() if count and name != "none"}
+
+
+def _open_to_view(setting: Setting) -> Classifier:
+    """The model, or the module that a model from outside torch declares to be its equal."""
+    network = setting.network
+    if setting.is_random:
+        raise Unprovable("the model's output is random")
+    if setting.whole.model.meter.cap is not None or probes.is_remote(network):
+        raise Unprovable("the model may only be queried")
+    if isinstance(twin := getattr(network, "exact_module", None), nn.Module):
+        return setting.classifier.with_network(on_device(twin, setting.device))
+    if isinstance(reason := getattr(network, "no_proof", None), str):
+        raise Unprovable(reason.rstrip("."))
+    if hasattr(network, "exact_module"):
+        raise Unprovable("the model has no exact translation to torch")
+    if setting.access != "gradients":
+        raise Unprovable("the model computes outside torch")
+    return setting.classifier
+
+
+def _affords_crown(verifier: Verifier, row: Problem, scores: Tensor) -> bool:
+    if math.isinf(verifier.plan.crown_work):
+        return True
+    margins = Margins.of(verifier.network.by_logit(row.goal.wanted))
+    try:
+        verifier.by_crown(row, scores, margins, Budget(verifier.plan.crown_work))
+    except Spent:
+        return False
+    return True
+
+
+def _more_effort(plan: Plan) -> str:
+    return "" if math.isinf(plan.crown_work) else " at this effort, though certify may prove it"

@@ -1,0 +1,134 @@
+"""What a model computes on one row, as sums of linear maps and two activations."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from torch import Tensor
+
+from brinkline.proofs.activations import Activation
+from brinkline.proofs.forms import Forms
+from brinkline.proofs.maps import Map
+
+INPUT = 0
+_ELEMENTWISE = 40  # touching a value takes about as long as so many products in a matrix
+
+
+class Unprovable(Exception):
+    """No proof applies. The message completes "No proof was tried: ..."."""
+
+
+class TooLarge(Unprovable):
+    pass
+
+
+@dataclass
+class Node:
+    """An activation of its one source, or else `bias` plus one map of each source."""
+
+    shape: tuple[int, ...]
+    sources: list[int] = field(default_factory=list)
+    maps: list[Map] = field(default_factory=list)
+    bias: Tensor | None = None
+    activation: Activation | None = None
+    larger_of: tuple[int, ...] = ()  # it equals the largest of these, which gives tighter ranges
+    obstacle: str | None = None  # why it has no rule; harmless unless the output depends on it
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def linear(self, values: list[Tensor], of: Callable[[Map], Map] = lambda same: same) -> Tensor:
+        """The sum of the maps, each changed by `of`, on the values of all nodes."""
+        first, *rest = (
+            of(each).forward(values[source])
+            for source, each in zip(self.sources, self.maps, strict=True)
+        )
+        return sum(rest, first)
+
+    def affine(self, values: list[Tensor]) -> Tensor:
+        return self.linear(values) if self.bias is None else self.linear(values) + self.bias
+
+
+@dataclass
+class Graph:
+    """The first node is the input, the last gives the scores, and sources come before their use."""
+
+    nodes: list[Node]
+
+    @classmethod
+    def leading_to(cls, nodes: list[Node], last: int) -> "Graph":
+        needed = {INPUT, last}
+        for at in range(last, INPUT, -1):
+            if at in needed:
+                needed.update(nodes[at].sources, nodes[at].larger_of)
+        place = {old: new for new, old in enumerate(sorted(needed))}
+        kept = []
+        for node in map(nodes.__getitem__, place):
+            if node.obstacle:
+                raise Unprovable(node.obstacle)
+            sources, larger_of = ([place[at] for at in of] for of in (node.sources, node.larger_of))
+            kept.append(replace(node, sources=sources, larger_of=tuple(larger_of)))
+        return cls(kept)
+
+    @property
+    def last(self) -> int:
+        return len(self.nodes) - 1
+
+    @cached_property
+    def values_per_row(self) -> int:
+        return sum(node.size for node in self.nodes)
+
+    @cached_property
+    def widths(self) -> dict[int, int]:
+        """For the last node and each activation's source: the most weights that one form gets."""
+        starts = {self.last} | {node.sources[0] for node in self.nodes if node.activation}
+        return {at: self._width(at) for at in starts}
+
+    def values(self, x: Tensor) -> list[Tensor]:
+        """Every node's values on some rows, flat and in float64."""
+        values = [x.flatten(1).double()]
+        for node in self.nodes[1:]:
+            function = node.activation
+            values.append(
+                function.apply(values[node.sources[0]]) if function else node.affine(values)
+            )
+        return values
+
+    def walk_back(
+        self,
+        start: int,
+        forms: Forms,
+        cross: Callable[[int, Forms], Forms],
+        spend: Callable[[float], None],
+    ) -> Forms:
+        """Forms over the change in node `start`, as forms over the change in the input.
+
+        `cross` takes them through an activation. `spend` is told the work of each step.
+        """
+        waiting = {start: forms}
+        for at in range(start, INPUT, -1):
+            if at not in waiting:
+                continue
+            node, forms = self.nodes[at], waiting.pop(at)
+            products = sum(each.products for each in node.maps) / node.size
+            spend(forms.weights.numel() * (_ELEMENTWISE + products))
+            passed = [each.backward(forms) for each in node.maps] or [cross(at, forms)]
+            for source, part in zip(node.sources, passed, strict=True):
+                waiting[source] = waiting[source] + part if source in waiting else part
+        return waiting[INPUT]
+
+    def _width(self, at: int) -> int:
+        one, widths = (
+            self.nodes[-1].maps[0].weight.new_ones(1, 1),
+            [self.nodes[at].size] * (at == self.last),
+        )
+
+        def note(_: int, forms: Forms) -> Forms:
+            widths.append(forms.weights.numel())
+            return forms
+
+        start = Forms.of_values(self.nodes[at].shape, one.long() - 1, one)
+        note(INPUT, self.walk_back(at, start, note, lambda _: None))
+        return max(widths)

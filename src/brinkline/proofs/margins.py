@@ -1,0 +1,66 @@
+"""What must be proved: for each class that the attacker wants, some other class stays above it."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from brinkline.core.rows import Rows
+from brinkline.proofs.bounds import Bounds, marked_first
+from brinkline.proofs.forms import Forms
+
+
+@dataclass
+class Margins(Rows):
+    """Tensors are (rows, defenders, rivals). Each row has a pair for every two classes in play."""
+
+    defender: Tensor
+    rival: Tensor
+    lowest: Tensor  # the best lower bound so far, in exact arithmetic
+    allowance: Tensor  # for the model's rounding; a proof must clear it
+
+    @classmethod
+    def of(cls, wanted: Tensor) -> "Margins":
+        (defender, defends), (rival, attacks) = marked_first(~wanted), marked_first(wanted)
+        defender, rival = torch.broadcast_tensors(defender[:, :, None], rival[:, None])
+        lowest = torch.full_like(rival, -torch.inf, dtype=torch.float64)
+        # The fillers of shorter rows: such a defender proves nothing, and such a rival is beaten.
+        lowest.masked_fill_(~attacks[:, None], torch.inf)
+        defender = torch.where(defends[:, :, None], defender, rival)
+        return cls(defender, rival, lowest, torch.zeros_like(lowest))
+
+    @property
+    def spare(self) -> Tensor:
+        return (self.lowest - self.allowance).nan_to_num(-torch.inf, torch.inf, -torch.inf)
+
+    @property
+    def open_rivals(self) -> Tensor:
+        return ~(self.spare > 0).any(1)
+
+    @property
+    def proved(self) -> Tensor:
+        return ~self.open_rivals.any(1)
+
+    def between(self, scores: Tensor, sign: float = -1) -> Tensor:
+        """Each pair's defender's score, plus `sign` times its rival's."""
+        first, second = (scores.gather(1, at.flatten(1)) for at in (self.defender, self.rival))
+        return (first + sign * second).view_as(self.lowest)
+
+    def forms(self, pairs: Tensor, classes: int) -> Forms:
+        """`pairs` is (rows, forms), and counts through defenders and rivals."""
+        weights = self.lowest.new_zeros(len(pairs), classes, pairs.shape[1])
+        for index, sign in ((self.defender, 1.0), (self.rival, -1.0)):
+            places = index.flatten(1).gather(1, pairs)[:, None]
+            weights.scatter_add_(1, places, torch.full_like(places, sign, dtype=weights.dtype))
+        return Forms(weights)
+
+    def improve(self, bounds: Bounds, by_crown: bool) -> None:
+        """Only for the rivals that are still open."""
+        last, clean = bounds.graph.last, self.between(bounds.centre[-1]).flatten(1)
+        lowest_change = bounds.lowest if by_crown else bounds.lowest_by_interval
+        for pairs, _ in bounds.in_batches(
+            self.open_rivals[:, None].expand_as(self.lowest).flatten(1), last
+        ):
+            change = lowest_change(last, self.forms(pairs, bounds.graph.nodes[last].size))
+            found = (clean.gather(1, pairs) + change).nan_to_num(-torch.inf, -torch.inf, -torch.inf)
+            self.lowest.view_as(clean).scatter_reduce_(1, pairs, found, "amax")

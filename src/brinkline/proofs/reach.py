@@ -1,0 +1,93 @@
+"""The changes that a threat model allows, and the lowest that a linear form gets on them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from brinkline.core.norms import L2, LINF
+from brinkline.core.threat import Threat
+from brinkline.proofs.forms import Forms, dot
+from brinkline.proofs.graph import Unprovable
+
+_SPARE = 1 + 1e-9  # the judge lets a point be outside the ball by float64's rounding
+_NEWTON_STEPS = 4
+_TINY = 1e-30
+
+
+@dataclass(frozen=True)
+class Reach:
+    """Each tensor is (rows, values). With `eps`, the changes are in an L2 ball as well."""
+
+    fall: Tensor
+    rise: Tensor
+    eps: Tensor | None
+
+    @classmethod
+    def of(cls, threat: Threat, x: Tensor) -> "Reach":
+        if threat.eps is None or not (threat.norm is LINF or isinstance(threat.norm, L2)):
+            raise Unprovable(f"networks are proved in Linf and L2, not {threat.norm.name.title()}")
+        x = x.double()
+        eps = (threat.eps * _SPARE).expand_as(x)
+        fall = torch.maximum(threat.lower - x, -eps).clamp_max(0)
+        rise = torch.minimum(threat.upper - x, eps).clamp_min(0)
+        return cls(
+            fall.flatten(1), rise.flatten(1), None if threat.norm is LINF else eps.flatten(1)
+        )
+
+    def take(self, rows: Tensor | slice) -> "Reach":
+        return self._mapped(lambda each: each[rows])
+
+    def in_float32(self) -> "Reach":
+        return self._mapped(Tensor.float)
+
+    def lowest(self, forms: Forms) -> Tensor:
+        if self.eps is not None:
+            return _in_ball(forms.weights, *map(forms.align, (self.fall, self.rise, self.eps)))[0]
+        middle, radius = map(forms.align, self._box)
+        return dot(forms.weights, middle) - dot(forms.weights.abs(), radius)
+
+    def lowest_of(self, weights: Tensor) -> Tensor:
+        """For one row, and weights shaped (values, forms)."""
+        return self.lowest(Forms(weights[None]))[0]
+
+    def worst(self, weights: Tensor, softness: float) -> Tensor:
+        """The changes at which `lowest_of` is met. With `softness`, values that matter less than
+        that share of the average stop short of their ends."""
+        if self.eps is not None:
+            return _in_ball(weights, self.fall.T, self.rise.T, self.eps.T)[1]
+        middle, radius = (each.T for each in self._box)
+        pull = weights * radius
+        reaches_end = (softness * pull.abs().mean(0)).clamp_min_(_TINY)
+        return torch.addcmul(middle, pull.div_(reaches_end).clamp_(-1, 1), radius, value=-1)
+
+    @cached_property
+    def _box(self) -> tuple[Tensor, Tensor]:
+        return (self.rise + self.fall) / 2, (self.rise - self.fall) / 2
+
+    def _mapped(self, change: Callable[[Tensor], Tensor]) -> "Reach":
+        eps = None if self.eps is None else change(self.eps)
+        return Reach(change(self.fall), change(self.rise), eps)
+
+
+def _in_ball(weights: Tensor, fall: Tensor, rise: Tensor, eps: Tensor) -> tuple[Tensor, ...]:
+    """A lower bound, summed over the last dimension but one, and the change that it is met at.
+
+    The ball is priced into the form, which any price does soundly. The best makes the change as
+    long as the radius, and Newton's steps approach it as in `L2.project`.
+    """
+    pull, unit = -weights * eps, eps.clamp_min(_TINY)
+    low, high = fall / unit, rise / unit
+    squares = pull.square()
+    stretch = squares.sum(-2, keepdim=True).clamp_min_(_TINY).rsqrt_()
+    for _ in range(_NEWTON_STEPS):
+        wanted = pull * stretch
+        change = wanted.clamp(low, high)
+        spare = (1 - change.square().sum(-2, keepdim=True)).clamp_min_(0)
+        free = wanted.eq_(change).mul_(squares).sum(-2, keepdim=True)
+        stretch = (stretch.square() + spare / free.clamp_min_(_TINY)).sqrt_()
+    change = (pull * stretch).clamp_(low, high)
+    price = (change.square().sum(-2, keepdim=True) - 1) / (2 * stretch)
+    return price.squeeze(-2) - (pull * change).sum(-2), change.mul_(eps)

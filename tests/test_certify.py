@@ -1,0 +1,160 @@
+"""Verdicts against closed forms and an exact solver, through the public calls."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from models import Wrapped, linear_model, lowest_margins, rows_for, truly_broken
+from provable import SHAPE, dense_net, exact_margin, net_with
+from torch import nn
+
+import brinkline as bl
+from brinkline.cli.main import main
+from brinkline.core.judge import Judge
+from brinkline.evaluation.proving import PLANS, Prover
+from brinkline.evaluation.setting import open_setting
+from brinkline.proofs.plan import Method, Plan
+
+
+def proofs_alone(model, x, y, eps, norm="linf", strongest=Method.BRANCHING, work=1e11):
+    """With no attack before them, which would hide a false proof. Each row's method, and breaks."""
+    with open_setting(model, (x, y), norm, eps) as setting:
+        judge = Judge(setting.part(setting.whole.all_rows()))
+        return Prover(setting, Plan(strongest, work=work)).prove(judge), judge.success
+
+
+@pytest.mark.parametrize(("norm", "eps"), [("linf", 0.04), ("l2", 0.2), ("linf", 0)])
+def test_a_linear_model_gets_its_closed_form(norm, eps):
+    model = linear_model()
+    x, y = rows_for(model, 200)
+    x = (1.4 * x - 0.2).clamp(0, 1)  # many values on the box
+    methods, _ = proofs_alone(model, x, y, eps, norm)
+    assert torch.equal(methods > 0, ~truly_broken(model, x, y, norm, eps))
+
+
+def test_bounds_and_radii_for_each_feature_hold():
+    model, eps = linear_model(), torch.linspace(0, 0.1, 24)
+    x, y = rows_for(model, 100, low=0.3, high=0.7)
+    bounds = x.amin(0), x.amax(0)
+    proof = bl.certify(model, (x, y), eps=eps, bounds=bounds)
+    assert torch.equal(proof.certified, ~truly_broken(model, x, y, "linf", eps, bounds))
+    assert 0 < proof.certified_accuracy == proof.robust_accuracy < 1
+
+
+def test_a_target_or_a_reject_class_narrows_what_must_be_proved():
+    model = linear_model()
+    x, y = rows_for(model, 100)
+    x, y = x[y < 4], y[y < 4]
+    margins = lowest_margins(model, x, y, "linf", 0.05)
+    to_four = torch.stack(
+        [lowest_margins(model, x, y * 0 + c, "linf", 0.05)[:, 4] for c in range(4)]
+    )
+    assert torch.equal(
+        bl.certify(model, (x, y), eps=0.05, targets=4).certified, to_four.amax(0) > 0
+    )
+    rejecting = bl.certify(model, (x, y), eps=0.05, reject=4).certified
+    by_reject = lowest_margins(model, x, y * 0 + 4, "linf", 0.05)
+    assert torch.equal(rejecting, (margins.maximum(by_reject)[:, :4] > 0).all(1))
+    assert rejecting.sum() > (margins > 0).all(1).sum()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_branching_agrees_with_an_exact_solver(seed):
+    """The true margin is moved to just above zero, and to just below."""
+    net = dense_net(4, 8, 7, 2, seed=seed)
+    x, y = rows_for(net, 2, seed, shape=[4])
+    for row, label in zip(x[:, None], y[:, None], strict=True):
+        lowest = exact_margin(net, row[0], int(label), 1 - int(label), 0.3)
+        for margin in (2e-3, -2e-3):
+            shift = (margin - lowest) * (torch.arange(2) == label).float()
+            moved = Wrapped(net, after=lambda z, shift=shift: z + shift)
+            method, broken = proofs_alone(moved, row, label, 0.3)
+            assert (bool(method > 0), bool(broken)) == (margin > 0, margin < 0)
+
+
+@pytest.mark.parametrize(("norm", "eps"), [("linf", 0.07), ("l2", 0.17)])
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.Tanh])
+def test_stronger_methods_prove_more_and_nothing_that_breaks(norm, eps, activation):
+    net = dense_net(12, 20, 20, 3, activation=activation)
+    net[1] = nn.ReLU()
+    x, y = rows_for(net, 24, shape=[12])
+    methods, _ = proofs_alone(net, x, y, eps, norm, work=1e9)
+    assert (methods > Method.CROWN).any()
+    assert not (
+        bl.evaluate(net, (x, y), norm=norm, eps=eps, prove=False).broken & (methods > 0)
+    ).any()
+
+
+def test_rounding_cannot_turn_a_tie_into_a_proof():
+    x, y = torch.full((1, 1), 0.5), torch.tensor([1])
+
+    def proved(edge, before=lambda x: x, after=lambda z: z):
+        scores = Wrapped(lambda x: torch.cat([0 * x, x - edge], 1), before, after)
+        return bool(proofs_alone(scores, x, y, 0.25)[0] > 0)
+
+    assert proved(0.249)
+    assert not proved(0.25)
+    assert not proved(0.25 - 1e-8)
+    # In exact arithmetic each of these changes nothing. In float32 it makes a tie or worse.
+    assert not proved(0.249, after=lambda z: z + 1e5)
+    assert not proved(0.2499, after=lambda z: (z * 1e-4).softmax(1))
+    assert not proved(0.249, after=lambda z: (z + 12).sigmoid())
+    assert not proved(0.2, before=lambda x: (x + 2.0**22) - 2.0**22)
+
+
+def test_evaluate_proves_by_default_and_branches_at_thorough_effort():
+    net = dense_net(12, 20, 20, 3)
+    data = rows_for(net, 16, shape=[12])
+    usual, thorough = (bl.evaluate(net, data, eps=0.07, effort=e) for e in ("standard", "thorough"))
+    assert 0 < usual.certified_accuracy < thorough.certified_accuracy == thorough.robust_accuracy
+    assert sum(thorough.details["proofs"].values()) == thorough.certified.sum()
+    assert bl.evaluate(net, data, eps=0.07, prove=False).certified_accuracy is None
+
+
+def test_a_model_without_a_proof_is_still_attacked(monkeypatch):
+    def reason(net, **options):
+        result = bl.evaluate(net, rows_for(net, 8, shape=[12]), effort="quick", **options)
+        assert result.certified_accuracy is None
+        assert result.robust_accuracy < 1
+        return next(found.message for found in result.findings if found.kind == "no-proof")
+
+    assert "layer 1 (GELU)" in reason(dense_net(12, 9, 3, activation=nn.GELU), eps=0.2)
+    assert "not L1" in reason(dense_net(12, 9, 3), eps=2, norm="l1")
+    monkeypatch.setitem(PLANS, "quick", Plan(Method.CROWN, room=100))
+    assert "too large" in reason(dense_net(12, 9, 3), eps=0.2)
+    monkeypatch.setitem(PLANS, "quick", Plan(Method.CROWN, crown_work=100))
+    assert "too large" in reason(dense_net(12, 30, 30, 30, 30, 3), eps=0.2)
+
+
+def test_a_row_that_runs_out_of_time_is_not_proved():
+    net = dense_net(12, 20, 20, 3)
+    proof = bl.certify(net, rows_for(net, 16, shape=[12]), eps=0.07, seconds=1e-9)
+    assert proof.details["proofs"].keys() - {"intervals"} == {"out_of_budget"}
+
+
+@pytest.mark.parametrize(
+    "options", [{"seconds": 0}, {"seconds": "9"}, {"method": "magic"}, {"eps": None}]
+)
+def test_bad_arguments_are_refused(options):
+    with pytest.raises(bl.InputError, match=next(iter(options))):
+        bl.certify(linear_model(), rows_for(linear_model()), **{"eps": 0.1, **options})
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_command_proves_an_onnx_file_as_it_does_the_module(tmp_path, capsys):
+    net = net_with("max")
+    x, y = rows_for(net, 8, shape=SHAPE)
+    file, data, out = (str(tmp_path / name) for name in ("net.onnx", "rows.npz", "out"))
+    axes = {"input_names": ["x"], "dynamic_axes": {"x": [0]}}
+    torch.onnx.export(net, (x,), file, dynamo=False, **axes)
+    np.savez(data, x=x.numpy(), y=y.numpy())
+    with pytest.raises(SystemExit) as stopped:
+        main(["certify", file, data, "--eps", "0.02", "--method", "crown", "--out", out])
+    assert not stopped.value.code
+    wanted = bl.certify(net, (x, y), eps=0.02, method="crown")
+    assert wanted.certified.any()
+    assert torch.equal(bl.load(out).certified, wanted.certified)
+    stored = json.loads((tmp_path / "out" / "result.json").read_text())
+    assert stored["certified_accuracy"] == wanted.certified_accuracy
+    assert "roved" in capsys.readouterr().out

@@ -1,0 +1,111 @@
+"""No point, sampled or attacked, lies outside any bound."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from provable import MIDDLES, SHAPE, net_with
+
+from brinkline.core.norms import EUCLIDEAN, LINF
+from brinkline.core.threat import Threat
+from brinkline.inputs.classifier import Classifier
+from brinkline.inputs.outputs import Form, Reader
+from brinkline.proofs.activations import RELU, TANH
+from brinkline.proofs.bounds import Bounds
+from brinkline.proofs.budget import Budget
+from brinkline.proofs.climbing import Climber, Pace, tightened
+from brinkline.proofs.dual import MULTIPLIER, Domains
+from brinkline.proofs.forms import Forms
+from brinkline.proofs.network import read_network
+from brinkline.proofs.reach import Reach
+from brinkline.proofs.reduced import reduce
+
+SLACK = 1e-9
+DIFFERENCES = torch.tensor([[1.0, 0, -1], [-1, 1, 0], [0, -1, 1]]).double()
+
+
+def case(middle, norm, seed):
+    generator = torch.Generator().manual_seed(seed)
+    net, x = net_with(middle, seed), torch.rand(2, *SHAPE, generator=generator)
+    with torch.no_grad():
+        reader = Reader(Form.LOGITS, 3)
+        graph = read_network(Classifier(net, x.dtype), reader, x, net(x), 1 << 20).graph
+    # A radius for each feature, some of them frozen.
+    eps = (torch.rand(SHAPE, generator=generator) - 0.1).clamp_min(0).double()
+    eps *= (0.03, 0.15)[seed % 2] * (1 if norm is LINF else 6)
+    threat = Threat(norm, eps, torch.tensor(0.0), torch.tensor(1.0))
+    return net.double(), graph, x, threat, generator
+
+
+def allowed_points(net, row, threat, generator):
+    """Random ones, and the ends of attacks that raise and lower each difference of two scores."""
+    region = threat.around(row.double().expand(48, *SHAPE))
+    start = region.project(row + 9 * torch.randn(48, *SHAPE, generator=generator) * threat.eps)
+    point, pull = start, torch.cat([DIFFERENCES.T, -DIFFERENCES.T]).repeat(8, 1)
+    for step in range(8):
+        point = point.detach().requires_grad_()
+        (gradient,) = torch.autograd.grad((net(point) * pull).sum(), point)
+        point = region.project(point.detach() - region.steepest(gradient) / (1 + step / 2))
+    return threat.admit(row.double().expand(96, *SHAPE), torch.cat([start, point]))
+
+
+@pytest.mark.parametrize("norm", [LINF, EUCLIDEAN], ids=["linf", "l2"])
+@pytest.mark.parametrize("middle", MIDDLES)
+def test_every_bound_holds(middle, norm):
+    seed = list(MIDDLES).index(middle) + (norm is LINF)
+    net, graph, x, threat, generator = case(middle, norm, seed)
+    points = allowed_points(net, x[1], threat, generator)
+    values = graph.values(points)
+    with torch.no_grad():
+        assert torch.allclose(values[-1], net(points), atol=1e-10)
+    margins, forms = values[-1] @ DIFFERENCES, Forms(DIFFERENCES[None])
+    for tighten in (False, True):
+        bounds = Bounds(graph, x, Reach.of(threat, x), Budget(), tighten).row(1, Budget())
+        for at, seen in enumerate(values):
+            assert (seen >= bounds.lower[at] - SLACK).all()
+            assert (seen <= bounds.upper[at] + SLACK).all()
+        for method in (bounds.lowest_by_interval, bounds.lowest):
+            lowest = method(graph.last, forms) + bounds.centre[-1] @ DIFFERENCES
+            assert (margins >= lowest - SLACK).all()
+
+    problem, objective = reduce(bounds, forms)
+    variables = problem.variables((points - x[1]).flatten(1).T)
+    assert torch.allclose(variables.T @ objective.weights + objective.bias, margins, atol=1e-10)
+    problem = tightened(problem, Budget(), Pace(3, 0.4), 30)
+    inputs = torch.cat([layer.inputs(variables) for layer in problem.layers])
+    assert ((problem.lower - SLACK <= inputs) & (inputs <= problem.upper + SLACK)).all()
+
+    # Domains that each hold their own attack's best point, with multipliers that are not zero.
+    climber, domains = Climber(problem, Budget(), with_cuts=True), Domains.whole(problem, 3)
+    assert torch.allclose(climber.confirm(objective, domains), lowest[0], atol=0.05, rtol=0.5)
+    is_split = problem.splittable * (torch.rand(domains.side.shape, generator=generator) < 0.7)
+    domains.side[:] = inputs[:, margins.argmin(0)].sign() * is_split
+    domains.free[MULTIPLIER] = 1e-3
+    climber.climb(objective, domains, Pace(12, 0.3, 0.3), enough=torch.inf)
+    assert (climber.confirm(objective, domains) <= margins.amin(0) + SLACK).all()
+
+
+@pytest.mark.parametrize("function", [RELU, TANH], ids=["relu", "tanh"])
+@given(st.integers(0, 1000), st.sampled_from([1e-12, 1e-3, 1, 10, 1e4]))
+def test_lines_enclose_their_function(function, seed, scale):
+    generator = torch.Generator().manual_seed(seed)
+    lower, width = torch.randn(2, 200, generator=generator).double()
+    lower, width = lower * scale ** (seed % 2), width.clamp_min(0) * scale
+    z = lower + width * torch.linspace(0, 1, 101).double()[:, None]
+    below, above = function.lines(lower, lower + width)
+    assert (below.slope * z + below.offset <= function.apply(z) + 1e-11).all()
+    assert (above.slope * z + above.offset >= function.apply(z) - 1e-11).all()
+
+
+def test_cuts_close_a_gap_that_slopes_cannot():
+    _, graph, x, threat, _ = case("strided", LINF, 1)
+    bounds = Bounds(graph, x[:1], Reach.of(threat, x[:1]), Budget(), tighten=True)
+    problem, objective = reduce(bounds, Forms(DIFFERENCES[None, :, :1]))
+    found = []
+    for with_cuts in (False, True):
+        climber, domains = Climber(problem, Budget(), with_cuts), Domains.whole(problem, 1)
+        bound = climber.climb(objective, domains, Pace(40, 0.2, 0.4), enough=torch.inf)
+        found.append(float(climber.confirm(objective, domains)))
+    worst = problem.variables(bound.point(0).variables[: problem.inputs].double())
+    reached = float(objective.weights.T @ worst + objective.bias)
+    assert found[0] + 0.2 * (reached - found[0]) < found[1] <= reached
