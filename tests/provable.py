@@ -1,5 +1,7 @@
 """Small random nets that between them use every proof rule, and an exact solver for dense ones."""
 
+from itertools import pairwise
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -37,8 +39,8 @@ def _written_in_place(x, conv):
     top = out[:, :4]
     top += conv(x)
     out[:, 3:] = x[:, 1:] - 0.1
-    out[:, :, 1::2].relu_()
     top.mul_(-2)
+    out[:, :, 1::2].relu_()
     return out
 
 
@@ -99,7 +101,7 @@ def dense_net(*widths, seed=0, activation=nn.ReLU):
     with torch.random.fork_rng([]):
         torch.manual_seed(seed)
         net = nn.Sequential()
-        for inputs, outputs in zip(widths, widths[1:], strict=False):
+        for inputs, outputs in pairwise(widths):
             layer = nn.Linear(inputs, outputs)
             layer.weight.data.normal_(std=2 / inputs**0.5)
             layer.bias.data -= 0.5 * layer.weight.data.sum(1)

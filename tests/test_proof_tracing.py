@@ -56,7 +56,7 @@ SAME = {
     "function": lambda: lambda x: (MODEL[1].weight @ x.T).T + MODEL[1].bias,
     "inference mode": lambda: in_inference_mode,
     "scripted": lambda: torch.jit.script(linear_model()),
-    "frozen trace": lambda: torch.jit.freeze(torch.jit.trace(linear_model(), X)),
+    "traced": lambda: torch.jit.trace(linear_model(), X),
     "exported": exported,
     "float64": lambda: linear_model().double(),
     "unused branch": lambda: Wrapped(MODEL, after=lambda z: (z, F.gelu(z))),

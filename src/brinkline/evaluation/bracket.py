@@ -1,5 +1,6 @@
 """Both ends of the bracket, on one part of the rows: attack, and prove what is left standing."""
 
+import math
 from typing import Any
 
 import torch
@@ -8,25 +9,38 @@ from torch import Tensor
 from brinkline.core.judge import NO_ANSWER, Judge
 from brinkline.evaluation.adaptive import REASSURING, Adaptive
 from brinkline.evaluation.curve import fooled_at
+from brinkline.evaluation.exact_first import SECONDS, ExactFirst
 from brinkline.evaluation.proving import Prover, tally
 from brinkline.evaluation.setting import Setting
 from brinkline.evaluation.solved import Solved
-from brinkline.proofs.plan import Method
+from brinkline.proofs.plan import Method, Plan
 
 
 class Bracket:
-    """Attacks go first: a row that they break needs no proof, and none is spared on a proof's
-    word."""
+    """Without a `plan`, nothing is proved.
 
-    def __init__(self, setting: Setting, effort: str, prover: Prover | None, curve: bool) -> None:
-        self.setting, self.prover, self.curve = setting, prover, curve
+    A network is attacked first: a broken row needs no proof, and no row is spared on a proof's
+    word. An exact solver is the quickest attack as well, and so goes before the others.
+    """
+
+    def __init__(self, setting: Setting, effort: str, plan: Plan | None, curve: bool) -> None:
+        self.setting, self.curve = setting, curve
         self.attack = Adaptive(setting, effort).attack
+        has_clock = plan is not None and math.isfinite(plan.seconds)
+        self.exact = ExactFirst.of(setting, plan.seconds if plan and has_clock else SECONDS[effort])
+        self.prover = Prover(setting, plan) if plan and not self.exact else None
+        self.no_proof = self.prover.reason if self.prover else None
+        self.proves = plan is not None and self.no_proof is None
 
     def __call__(self, judge: Judge) -> dict[str, Tensor]:
         setting = self.setting
-        clean, robust = self.attack(judge)
-        columns = {"clean_chance": clean, "robust_chance": robust}
-        if self.prover is not None and self.prover.reason is None:
+        if self.exact:
+            columns = self.exact.bracket(judge, self.attack)
+            columns["proof"] = columns.pop("proved") * Method.EXACT
+        else:
+            clean, robust = self.attack(judge)
+            columns = {"clean_chance": clean, "robust_chance": robust}
+        if self.prover and self.proves:
             columns["proof"] = self.prover.prove(judge)
             columns["robust_chance"] = robust & ~judge.success
         is_plain = setting.access == "gradients" and not setting.is_random
@@ -48,7 +62,7 @@ class Bracket:
         findings = fields["findings"] + ([] if self.prover is None else self.prover.findings)
         if any(found.casts_doubt and found.kind == "masked-gradient" for found in findings):
             findings = [found for found in findings if found.kind not in REASSURING]
-        if self.prover is not None and self.prover.reason is None:
+        if self.proves:
             methods = solved.column("proof", torch.full_like(goal.label, Method.NONE))
             fields["proved"], fields["details"]["proofs"] = methods > Method.NONE, tally(methods)
         return fields | {

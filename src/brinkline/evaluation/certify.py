@@ -5,7 +5,6 @@ from typing import Any, Unpack
 
 from brinkline.core.errors import InputError
 from brinkline.evaluation.bracket import Bracket
-from brinkline.evaluation.proving import Prover
 from brinkline.evaluation.results import Proofs
 from brinkline.evaluation.run import entry_point
 from brinkline.evaluation.setting import Common, open_setting
@@ -41,13 +40,12 @@ def certify(
     if name not in METHODS:
         raise InputError(f"unknown proof method {method!r}; choose from {', '.join(METHODS)}")
     with open_setting(model, data, norm, eps, **options) as setting:
-        prover = Prover(setting, Plan(METHODS[name], seconds=float(seconds)))
-        if prover.reason:
+        work = Bracket(setting, "quick", Plan(METHODS[name], float(seconds)), curve=False)
+        if work.no_proof:
             raise InputError(
-                f"nothing can be proved: {prover.reason}. evaluate still attacks such a model, "
+                f"nothing can be proved: {work.no_proof}. evaluate still attacks such a model, "
                 "and randomized smoothing certifies a noisy version of any"
             )
         if METHODS[name] >= Method.CUTS:
             setting.parts = max(setting.parts, min(len(setting.whole) // _PART_ROWS, _MOST_PARTS))
-        work = Bracket(setting, "quick", prover, curve=False)
         return Proofs(**work.fields(solve(setting, work, seconds=seconds, method=name)))

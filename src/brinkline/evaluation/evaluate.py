@@ -5,7 +5,7 @@ from typing import Any, Unpack
 from brinkline.core.errors import InputError
 from brinkline.evaluation.bracket import Bracket
 from brinkline.evaluation.effort import read_effort
-from brinkline.evaluation.proving import PLANS, Prover
+from brinkline.evaluation.proving import PLANS
 from brinkline.evaluation.results import Result
 from brinkline.evaluation.run import entry_point
 from brinkline.evaluation.setting import Common, open_setting
@@ -34,6 +34,5 @@ def evaluate(
         raise InputError("evaluate needs a radius: give eps= (--eps)")
     with open_setting(model, data, norm, eps, **options) as setting:
         effort = effort.lower()
-        prover = Prover(setting, PLANS[effort]) if prove else None
-        work = Bracket(setting, effort, prover, curve=bool(prove))
+        work = Bracket(setting, effort, PLANS[effort] if prove else None, curve=bool(prove))
         return Result(**work.fields(solve(setting, work, effort=effort, prove=bool(prove))))

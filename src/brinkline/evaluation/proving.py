@@ -48,8 +48,7 @@ class Prover:
 
     def prove(self, judge: Judge) -> Tensor:
         """Each row's `Method`. Counterexamples that turn up go to the judge."""
-        if self.verifier is None:
-            return torch.full_like(judge.problem.key, Method.NONE)
+        assert self.verifier
         with judge.stage("proofs"):
             return self.verifier.prove(judge)
 
@@ -58,9 +57,8 @@ class Prover:
         sample = setting.part(probes.sample_of(setting.whole.all_rows()))
         Reach.of(sample.threat, sample.x)  # refuses the other norms
         points = torch.cat([sample.x, probes.far_points(sample.x, sample.threat)])
-        scores = sample.model.scores(points)
-        network = read_network(classifier, setting.logits.reader, points, scores, plan.room)
-        verifier, scores = Verifier(network, plan), scores[: len(sample)]
+        network = read_network(classifier, setting.logits.reader, points, sample.model, plan.room)
+        verifier, scores = Verifier(network, plan), sample.model.scores(sample.x)
         if _affords_crown(verifier, sample.take(sample.all_rows()[:1]), scores[:1]):
             return verifier
         logits = network.graph.values(sample.x)[-1]

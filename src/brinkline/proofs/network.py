@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from brinkline.core.errors import InputError
+from brinkline.core.model import Meter, Model
 from brinkline.inputs.classifier import Classifier
 from brinkline.inputs.outputs import Form, Reader
 from brinkline.proofs.building import Builder, NoRule, Value
@@ -43,11 +44,11 @@ class Network:
 
 
 def read_network(
-    classifier: Classifier, reader: Reader, points: Tensor, scores: Tensor, room: int
+    classifier: Classifier, reader: Reader, points: Tensor, judged: Model, room: int
 ) -> Network:
-    """`scores` are the judge's on `points`. Raises `Unprovable`, with the reason."""
-    generators = _generator_states()
-    first, second = (_trace(classifier, reader, row[None], room) for row in points[[0, -1]])
+    """`judged` is what the judge calls. Raises `Unprovable`, with the reason."""
+    scores, generators = judged.scores(points), _generator_states()
+    first, second = (_trace(classifier, reader, row[None], judged.meter, room) for row in points[[0, -1]])
     if generators != _generator_states():
         raise Unprovable("the model draws random numbers from Python or NumPy")
     weights = (each.weight for node in first.graph.nodes for each in node.maps)
@@ -68,13 +69,13 @@ def read_network(
     return first
 
 
-def _trace(classifier: Classifier, reader: Reader, row: Tensor, room: int) -> Network:
+def _trace(classifier: Classifier, reader: Reader, row: Tensor, meter: Meter, room: int) -> Network:
     tracer = Tracer(Builder(row.device, room), classifier.network)
     start = tracer.start(row)
     try:
         # Fused TorchScript kernels would go round the tracer.
         with torch.no_grad(), torch.jit.optimized_execution(False), tracer:
-            output = classifier(start)
+            output = Model(classifier, meter)(start)
     except InputError as error:
         reason = str(error.__cause__ or error).strip().splitlines()[-1:]
         failure = Unprovable(f"the model's operations could not be followed ({''.join(reason)})")
