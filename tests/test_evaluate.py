@@ -39,7 +39,8 @@ def test_linear_models_give_the_closed_form(norm, eps, classes):
 
     assert torch.equal(result.broken, expected)
     assert result.robust_accuracy == pytest.approx(1 - expected.float().mean().item())
-    assert (result.clean_accuracy, result.certified_accuracy, result.findings) == (1, None, [])
+    assert (result.clean_accuracy, result.findings) == (1, [])
+    assert torch.equal(result.certified, ~expected)
     assert torch.equal(model(result.adversarial).argmax(1) != y, expected)
     assert torch.equal(result.adversarial[~expected], x[~expected])
 

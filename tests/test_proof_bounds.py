@@ -30,7 +30,9 @@ def case(middle, norm, seed):
     net, x = net_with(middle, seed), torch.rand(2, *SHAPE, generator=generator)
     with torch.no_grad():
         reader = Reader(Form.LOGITS, 3)
-        graph = read_network(Classifier(net, x.dtype), reader, x, Model(net, Meter(2)), 1 << 20).graph
+        graph = read_network(
+            Classifier(net, x.dtype), reader, x, Model(net, Meter(2)), 1 << 20
+        ).graph
     # A radius for each feature, some of them frozen.
     eps = (torch.rand(SHAPE, generator=generator) - 0.1).clamp_min(0).double()
     eps *= (0.03, 0.15)[seed % 2] * (1 if norm is LINF else 6)

@@ -45,8 +45,9 @@ class Bracket:
             columns["robust_chance"] = robust & ~judge.success
         is_plain = setting.access == "gradients" and not setting.is_random
         if self.curve and is_plain and not judge.problem.threat.norm.sparse:
+            search = self.exact.break_quickly if self.exact else None
             with judge.stage("smaller radii"):
-                columns["fooled_at"] = fooled_at(judge, len(setting.whole))
+                columns["fooled_at"] = fooled_at(judge, len(setting.whole), search)
         return columns
 
     def fields(self, solved: Solved) -> dict[str, Any]:

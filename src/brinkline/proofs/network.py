@@ -48,7 +48,9 @@ def read_network(
 ) -> Network:
     """`judged` is what the judge calls. Raises `Unprovable`, with the reason."""
     scores, generators = judged.scores(points), _generator_states()
-    first, second = (_trace(classifier, reader, row[None], judged.meter, room) for row in points[[0, -1]])
+    first, second = (
+        _trace(classifier, reader, row[None], judged.meter, room) for row in points[[0, -1]]
+    )
     if generators != _generator_states():
         raise Unprovable("the model draws random numbers from Python or NumPy")
     weights = (each.weight for node in first.graph.nodes for each in node.maps)
