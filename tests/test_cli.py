@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 from models import linear_model, rows_for, truly_broken
 
 import brinkline as bl
+from brinkline.cli.gate import decide
 from brinkline.cli.main import main
 
 MODEL = linear_model()
@@ -152,6 +154,15 @@ def test_help_imports_nothing_heavy():
     assert imported & {"typer", "torch", "numpy", "rich", "jinja2"} == {"typer"}
 
 
+def test_certify_is_gated_on_what_was_proved(command):
+    assert command("certify net.py:build data.npz --eps 8/255 --out out --fail-under 0.05")[0] == 0
+    proofs = bl.load("out")
+    cut_short = torch.zeros_like(proofs.broken)
+
+    assert decide(replace(proofs, proved=cut_short), 0.05).status == 1
+    assert decide(replace(proofs, proved=cut_short, attacked=cut_short), 0.05).status == 3
+
+
 def test_attack_passes_on_the_methods_options(command):
     line = "attack net.py:build data.npz --method bim --eps 0.2 --target 2 --limit 20 --out out"
     assert command(f"{line} --steps 3 --step-size=8/255")[0] == 0
@@ -200,9 +211,8 @@ def test_a_newer_format_is_refused(tmp_path):
         bl.load(tmp_path)
 
 
-def test_the_demo_runs_anywhere(tmp_path):
-    line = [*BRINKLINE, "demo", "--limit", "100", "--out", "out"]
-    subprocess.run(line, cwd=tmp_path, check=True, capture_output=True)
+def test_the_demo_runs_anywhere(command, tmp_path):
+    status, text = command("demo --limit 50 --out out")
 
     undefended, trained, masked = (
         bl.load(tmp_path / "out" / name)
@@ -210,5 +220,8 @@ def test_the_demo_runs_anywhere(tmp_path):
     )
     assert min(undefended.clean_accuracy, trained.clean_accuracy, masked.clean_accuracy) > 0.95
     assert max(undefended.robust_accuracy, masked.robust_accuracy) < 0.05
-    assert 0.8 < trained.robust_accuracy < trained.clean_accuracy
+    assert 0 < trained.certified_accuracy <= trained.robust_accuracy <= trained.clean_accuracy
+    assert trained.robust_accuracy > 0.8
+    assert status == 0
+    assert f"Robust accuracy between {trained.certified_accuracy:.2%} and" in text
     assert "masked-gradient" in {finding.kind for finding in masked.findings}

@@ -60,7 +60,9 @@ def _bracket(result: Result) -> Lines:
     if unknown:
         ends = f"{percent(proved, 2)} and {percent(result.robust_accuracy, 2)}"
         bracket = f"between {ends}: {words.counted(unknown)} neither broken nor proved"
-    return [*lines, ("Proved", _count(proved, result)), ("Robust accuracy", bracket)]
+    how = words.proofs_in_words(result)
+    lines.append(("Proved", _count(proved, result) + (f": {how}" if how else "")))
+    return [*lines, ("Robust accuracy", bracket)]
 
 
 def _fooled(result: Found) -> Lines:

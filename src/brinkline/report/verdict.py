@@ -107,9 +107,13 @@ def figures(result: Stored) -> list[Figure]:
 def _accuracies(result: Result) -> list[Figure]:
     low, high = result.robust_interval
     interval = f"An upper bound. 95% interval for the sample: {percent(low)} to {percent(high)}"
+    if result.kind == "certify":
+        interval = "An upper bound, from a quick attack only"
     proved = Figure("Proved", "none", "No proof was tried, or none applies")
     if result.certified_accuracy is not None:
-        proved = Figure("Proved", percent(result.certified_accuracy), "A lower bound")
+        how = words.proofs_in_words(result)
+        note = f"A lower bound: {how}" if how else "A lower bound"
+        proved = Figure("Proved", percent(result.certified_accuracy), note)
     return [
         Figure("Clean accuracy", percent(result.clean_accuracy), "With no attack"),
         Figure("Under attack", percent(result.robust_accuracy), interval),
@@ -117,13 +121,18 @@ def _accuracies(result: Result) -> list[Figure]:
     ]
 
 
+def _exact(result: Distances) -> str:
+    count = 0 if result.exact is None else int(result.exact.sum())
+    return f". Exact for {counted(count)}" if count else ""
+
+
 def _changes(result: Found) -> list[Figure]:
     norm, sizes = words.norm_name(result), result.distance[result.success & (result.distance > 0)]
-    found = [Figure("Fooled", percent(result.success_rate), "A stronger attack may fool more")]
+    found = [Figure("Fooled", percent(result.success_rate), "By checked examples")]
     if isinstance(result, Distances):
         median = amount(result.median) if math.isfinite(result.median) else "not found"
         found.insert(0, Figure("Clean accuracy", percent(result.accuracy_at(-1)), "With no attack"))
-        found.append(Figure("Median change", median, f"In {norm}, over all rows"))
+        found.append(Figure("Median change", median, f"In {norm}, over all rows{_exact(result)}"))
     elif len(sizes):
         mean, largest = (words.size_in_words(float(v)) for v in (sizes.mean(), sizes.max()))
         found.append(Figure("Mean change", mean, f"In {norm}, over the rows that were changed"))

@@ -5,6 +5,7 @@ import math
 from brinkline.evaluation.results import Stored
 
 _NORMS = {"linf": "Linf", "l2": "L2", "l1": "L1", "l0": "L0", "l0-pixels": "L0 (pixels)"}
+_PROOFS = {"crown": "CROWN", "slopes": "optimised slopes", "exact": "an exact solver"}
 _ACCESS = {"gradients": "gradients", "scores": "scores only", "labels": "labels only"}
 
 
@@ -77,6 +78,14 @@ def cost_in_words(result: Stored) -> str:
     if is_by_queries(result):
         spent, unit = cost.forward_passes, "queries"
     return f"{cost.seconds:.1f} s, {spent:,} {unit} ({spent / len(result):,.0f} a row)"
+
+
+def proofs_in_words(result: Stored) -> str:
+    """How many rows each method proved; empty if none did, and no budget ran out."""
+    counts = dict(result.details.get("proofs") or {})
+    left = counts.pop("out_of_budget", 0)
+    parts = [f"{count:,} by {_PROOFS.get(name, name)}" for name, count in counts.items()]
+    return ", ".join(parts + [f"{left:,} left when the budget ran out"] * bool(left))
 
 
 def class_name(result: Stored, index: int) -> str:
