@@ -58,7 +58,8 @@ def _root(
 
 def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
-    typed_command.set(shlex.join(["brinkline", *arguments]))
+    # Someone who repeats the run must not replace a result unasked.
+    typed_command.set(shlex.join(["brinkline", *(a for a in arguments if a != "--overwrite")]))
     try:
         app(arguments, prog_name="brinkline")
     except InputError as error:

@@ -31,7 +31,7 @@ def showing_rows() -> Iterator[Callable[[int, int], None]]:
 
         def progress(done: int, total: int) -> None:
             bar.update(task, completed=done, total=total)
-            if done and bar.disable:
+            if 0 < done < total and bar.disable:
                 bar.console.print(f"Rows done: {done:,} of {total:,}")
 
         yield progress

@@ -34,6 +34,8 @@ def page(result: Stored) -> str:
         limits=provenance.column_limits(result),
         run=provenance.run_facts(result),
         fingerprints=provenance.fingerprints(result),
+        model=result.details.get("model_name"),
+        data=result.details.get("data_name"),
         command=result.details.get("command"),
     )
 
@@ -47,7 +49,6 @@ def _overview(result: Stored, most_examples: int) -> dict[str, Any]:
     return {
         "title": _TITLES.get(result.kind, result.kind.capitalize()),
         "subtitle": words.threat_in_words(result),
-        "subject": " on ".join(filter(None, map(result.details.get, ("model_name", "data_name")))),
         "rows": len(result),
         "verdict": verdict.verdict(result),
         "scope": verdict.scope(result),

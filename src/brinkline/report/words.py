@@ -84,7 +84,7 @@ def proofs_in_words(result: Stored) -> str:
     """How many rows each method proved; empty if none did, and no budget ran out."""
     counts = dict(result.details.get("proofs") or {})
     left = counts.pop("out_of_budget", 0)
-    parts = [f"{count:,} by {_PROOFS.get(name, name)}" for name, count in counts.items()]
+    parts = [f"{counted(count)} by {_PROOFS.get(name, name)}" for name, count in counts.items()]
     return ", ".join(parts + [f"{left:,} left when the budget ran out"] * bool(left))
 
 
