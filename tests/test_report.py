@@ -96,6 +96,8 @@ def test_the_verdict_claims_no_more_than_is_known(plain, bracket, every_kind):
     assert f"at most {upper} of 60 rows" in verdict(plain)
     assert f"between {lower} and {upper}" in verdict(bracket)
     assert f"exactly {upper}" in verdict(replace(plain, proved=~plain.broken))
+    targeted = described(plain, threat=plain.details["threat"] | {"targeted": True})
+    assert "stays right" not in verdict(targeted)
     assert verdict(every_kind[1]).startswith("This run is unfinished")
     assert verdict(replace(every_kind[1], attacked=None)).startswith("This figure cannot be")
     assert f"between {bracket.proved.double().mean():.2%} and" in summary(bracket)

@@ -24,7 +24,6 @@ def threat_facts(result: Stored) -> Facts:
         "Highest value": _value(threat["bounds"][1]),
         "Goal": "a chosen class" if threat["targeted"] else "any wrong class",
         "Reject class": _value(threat.get("reject")),
-        "Pixels": _value(threat.get("pixels")),
         "Access": words.access_in_words(result),
         "Mean subtracted": _value(details.get("mean")),
         "Divided by": _value(details.get("std")),

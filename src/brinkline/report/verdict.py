@@ -28,7 +28,8 @@ def verdict(result: Stored) -> str:
 def statement(result: Stored) -> str:
     rows = counted(len(result))
     if isinstance(result, Result):
-        return _bracket(result)
+        is_plain = len(result) == 1 and result.robust_accuracy in (0, 1) and result.correct.all()
+        return _single(result) if is_plain else _bracket(result)
     if isinstance(result, Risk):
         return (
             f"the model accepts a wrong answer on {percent(result.adversarial_risk)} of "
@@ -42,7 +43,9 @@ def statement(result: Stored) -> str:
         return f"a change of at most {size} fools the model on half of {rows}"
     fooled, unchanged = int(result.distance.isfinite().sum()), int((result.distance == 0).sum())
     unaided = f", {unchanged:,} of them with no change at all" if unchanged else ""
-    return f"the model was fooled on {fooled:,} of {rows}{unaided}"
+    method = result.details["settings"].get("method")
+    attack = f"the {method} attack" if method else "the search"
+    return f"{attack} fooled the model on {fooled:,} of {rows}{unaided}"
 
 
 def _bracket(result: Result) -> str:
@@ -51,17 +54,22 @@ def _bracket(result: Result) -> str:
     if low:
         share = f"between {percent(low)} and {percent(high)}"
         share = f"exactly {percent(high)}" if low == high else share
-    attack = "a targeted attack" if result.details["threat"]["targeted"] else "attack"
+    threat = result.details["threat"]
+    feat = "stays right" if threat.get("reject") is None else "stays right or rejects"
+    if threat["targeted"]:
+        feat = "keeps a right answer from becoming the target class"
     return (
-        f"under {attack} the model stays right on {share} of {counted(len(result))}, against "
-        f"{percent(result.clean_accuracy)} when clean"
+        f"under attack the model {feat} on {share} of {counted(len(result))}, against "
+        f"{percent(result.clean_accuracy)} right when clean"
     )
 
 
 def _single(result: Stored) -> str:
     size = float(result.distance[0])
+    if isinstance(result, Result) and result.certified_accuracy:
+        return "it is proved that no allowed change fools the model"
     if size == math.inf:
-        return "no change was found that fools the model"
+        return "no change was found that fools the model, though one may exist"
     if size == 0:
         return "the model is fooled with no change at all"
     change = f"a change of {words.size_in_words(size)} in {words.norm_name(result)}"

@@ -59,7 +59,7 @@ def restrictions(result: Stored) -> list[str]:
             for kind in ("frozen", "integer")
             if threat.get(kind)
         ),
-        *["8-bit images"] * (threat.get("pixels") == "8bit"),
+        *["8-bit images"] * (result.details["settings"].get("pixels") == "8bit"),
     ]
 
 
