@@ -138,10 +138,11 @@ def _per_feature(values: Tensor | None, problem: Problem) -> np.ndarray:
 
 
 def _submit(judge: Judge, examples: list[tuple[int, np.ndarray]]) -> Tensor:
+    """Just these points: `Judge.submit` would try others where they fail."""
     x = judge.problem.x
     rows = torch.tensor([row for row, _ in examples], dtype=torch.long, device=x.device)
     points = torch.from_numpy(np.array([point for _, point in examples])).to(x)
-    return judge.submit(rows, points.view(len(rows), *x.shape[1:]))
+    return judge.submit_once(rows, points.view(len(rows), *x.shape[1:]))
 
 
 def _fools(judge: Judge, row: int, point: np.ndarray) -> bool:

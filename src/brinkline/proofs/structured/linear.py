@@ -84,9 +84,9 @@ def enter(question: Question, conditions: Affine) -> Answer:
     if answer.is_settled(question):
         return answer
     if is_continuous and len(need) == 1:
-        # Within rounding of the boundary, only the judge can tell.
         change = room.smallest(conditions.pulls[0], -conditions.at_row[0] - conditions.noise[0])
-        answer.points += [] if change is None else [room.moved(change * (1 + 1e-6))]
+        if change is not None:
+            answer.offer_tie(room.moved(change * (1 + 1e-6)))
         return answer
     if is_continuous and room.power == 2:
         _by_duality(question, room, conditions, answer)
@@ -108,7 +108,7 @@ def _offer(question: Question, conditions: Affine, point: np.ndarray, answer: An
     if room.holds(point, question.radius) and (values > conditions.noise).all():
         answer.offer(room, point)
     elif (values > -conditions.noise).all():
-        answer.points.append(point)
+        answer.offer_tie(point)
 
 
 def _cross(
@@ -151,7 +151,7 @@ def _by_program(
 ) -> None:
     """With a `depth` below zero the conditions are looser than they are, which gives a floor."""
     program, scale = Program(), max(answer.floor, 1 if room.power == 0 else 1e-12)
-    scale = scale if question.nearest else question.radius
+    scale = scale if question.nearest else max(question.radius, 1e-12)
     ball = Ball(program, room, scale)
     factors = ball.factors(conditions.pulls)
     length = np.maximum(abs(factors).max(1, initial=1e-300), abs(conditions.at_row))

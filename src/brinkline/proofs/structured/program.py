@@ -1,6 +1,7 @@
 """Mixed-integer linear programs, built a block at a time, for SciPy's solver."""
 
 import math
+import os
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 from scipy import optimize, sparse
 
+from brinkline.core.streams import output_sent_to
 from brinkline.proofs.structured.room import Room
 
 # The solver's own tolerance. Programs are scaled to about 1, and loosened by this much, so that
@@ -54,17 +56,19 @@ class Program:
         places = row.astype(np.int32), column.astype(np.int32)
         matrix = sparse.csc_array((factor.astype(float), places), (self._height, self.width))
         low, high, whole = np.concatenate(self._variables, 1)
-        result = optimize.milp(
-            objective,
-            integrality=whole,
-            bounds=optimize.Bounds(low, high),
-            constraints=optimize.LinearConstraint(matrix, *np.concatenate(self._limits, 1)),
-            options={
-                "time_limit": min(seconds, 1e9),
-                "mip_rel_gap": TOLERANCE if best else 1e9,
-                "presolve": False,  # it costs more than it saves on what pruning leaves
-            },
-        )
+        # Some releases of the solver print a line of their own debugging, whatever they are told.
+        with open(os.devnull, "w") as nowhere, output_sent_to(nowhere.fileno()):
+            result = optimize.milp(
+                objective,
+                integrality=whole,
+                bounds=optimize.Bounds(low, high),
+                constraints=optimize.LinearConstraint(matrix, *np.concatenate(self._limits, 1)),
+                options={
+                    "time_limit": min(seconds, 1e9),
+                    "mip_rel_gap": TOLERANCE if best else 1e9,
+                    "presolve": False,  # it costs more than it saves on what pruning leaves
+                },
+            )
         # SciPy gives the same status to a program that the solver refuses to read.
         if result.status == _INFEASIBLE and "infeasible" in result.message:
             return Solution(None, math.inf)
@@ -92,7 +96,7 @@ class Ball:
             self.sizes = program.variables(count, whole=True)
             program.require(count, (each, self.moves, 1), (each, self.sizes, -high), high=0)
             program.require(count, (each, self.moves, 1), (each, self.sizes, -low), low=0)
-            self.weight = 1 / scale
+            self.weight = 1 / max(scale, 0.5)  # with a radius of 0, no change fits
             return
         self.sizes = program.variables(1 if room.power == math.inf else count, high=np.inf)
         self.weight = 1.0

@@ -113,12 +113,19 @@ class Question:
 @dataclass
 class Answer:
     floor: float  # proved: no example has a size of this or less
-    points: list[np.ndarray] = field(default_factory=list)  # for the judge
+    points: list[np.ndarray] = field(
+        default_factory=list
+    )  # for the judge, the closest sure one last
     size: float = math.inf  # of the closest of them that is sure to be an example
 
     def offer(self, room: Room, point: np.ndarray) -> None:
-        self.points.append(point)
-        self.size = min(self.size, room.size(point - room.origin))
+        if (size := room.size(point - room.origin)) < self.size:
+            self.points.append(point)
+            self.size = size
+
+    def offer_tie(self, point: np.ndarray) -> None:
+        """Within rounding of the boundary, only the judge can tell."""
+        self.points.insert(0, point)
 
     def is_settled(self, question: Question) -> bool:
         if not question.nearest:

@@ -24,7 +24,7 @@ class TreeSolver:
         if not question.nearest:
             return self._within(question, rivals, solve=True)
         start, end = self.space.span(question)
-        start = 1 if question.room.power == 0 else max(start, 1e-12)
+        start, end = (1, math.floor(end)) if question.room.power == 0 else (max(start, 1e-12), end)
         best = self._first_guess(question, rivals, start, end)
         floors = [self._descend(question, rival[None], best, start, end) for rival in rivals]
         return replace(best, floor=min(floors))

@@ -1,0 +1,170 @@
+"""Exact answers for linear models and trees, against brute force and closed forms."""
+
+import itertools
+
+import numpy as np
+import pytest
+from scipy import optimize
+from sklearn.decomposition import PCA
+from sklearn.ensemble import (
+    AdaBoostClassifier,
+    BaggingClassifier,
+    ExtraTreesClassifier,
+    GradientBoostingClassifier,
+    HistGradientBoostingClassifier,
+    RandomForestClassifier,
+)
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.svm import SVC, LinearSVC
+from sklearn.tree import DecisionTreeClassifier
+
+import brinkline as bl
+from brinkline.evaluation import exact_first
+
+POWERS = {"linf": np.inf, "l2": 2, "l1": 1, "l0": 0}
+SIDE = 7
+LATTICE = np.array(list(itertools.product(range(SIDE), repeat=3)), float)
+WHOLE = {"bounds": (0, SIDE - 1), "integer": [0, 1, 2]}
+MODELS = {
+    # An even count of trees with pure leaves ties often.
+    "forest": lambda: RandomForestClassifier(4, random_state=0),
+    "scaled forest": lambda: make_pipeline(StandardScaler(), ExtraTreesClassifier(4, max_depth=3)),
+    "rotated forest": lambda: make_pipeline(PCA(2), RandomForestClassifier(3, max_depth=2)),
+    "bagging": lambda: BaggingClassifier(n_estimators=3, max_features=2),
+    "adaboost": lambda: AdaBoostClassifier(n_estimators=5),
+    "boosting": lambda: GradientBoostingClassifier(n_estimators=3, max_depth=2, learning_rate=0.7),
+    "histogram": lambda: HistGradientBoostingClassifier(max_iter=3, learning_rate=0.7),
+    "logistic": lambda: make_pipeline(StandardScaler(), PCA(2), LogisticRegression()),
+    "duels": lambda: make_pipeline(StandardScaler(), SVC(kernel="linear", C=0.01)),
+}
+
+
+def fitted(model, classes, seed=0, whole=True, rows=6):
+    random = np.random.default_rng(seed)
+    x = random.uniform(0, SIDE - 1, (90, 3))
+    x = x.round() if whole else x
+    scores = (x - 3) @ random.normal(size=(3, classes)) + random.normal(size=(90, classes))
+    y = np.concatenate([scores.argmax(1)[:-classes], np.arange(classes)])
+    model.set_params(**{key: seed for key in model.get_params() if key.endswith("random_state")})
+    return model.fit(x, y), x[:rows], y[:rows]
+
+
+def least_sizes(model, x, y, points, norm, targets=None, unit=1):
+    """By asking the model about every point."""
+    answers = model.predict(points)
+    fools = answers != y[:, None] if targets is None else answers == targets[:, None]
+    sizes = np.linalg.norm((points - x[:, None]) / unit, POWERS[norm], axis=2)
+    return np.where(fools, sizes, np.inf).min(1)
+
+
+def check_on_lattice(name, norm, classes, targeted, seed=0):
+    model, x, y = fitted(MODELS[name](), classes, seed)
+    targets = (y + 1) % classes if targeted else None
+    truth = least_sizes(model, x, y, LATTICE, norm, targets)
+    found = bl.distance(model, (x, y), norm=norm, targets=targets, **WHOLE)
+    assert found.distance.numpy() == pytest.approx(truth)
+    assert found.exact.all()
+    eps = 1 if norm in ("linf", "l0") else 2
+    result = bl.evaluate(model, (x, y), norm=norm, eps=eps, targets=targets, **WHOLE)
+    robust = (truth > eps) & (model.predict(x) == y)
+    assert (~result.broken).tolist() == result.certified.tolist() == robust.tolist()
+
+
+@pytest.mark.parametrize(("place", "name"), list(enumerate(MODELS)))
+def test_whole_number_tables_agree_with_brute_force(place, name):
+    norms = list(POWERS)
+    check_on_lattice(name, norms[place % 4], 2, targeted=False)
+    check_on_lattice(name, norms[(place + 1) % 4], 3, targeted=place % 2 == 1)
+
+
+@pytest.mark.parametrize("norm", POWERS)
+def test_a_forest_on_real_numbers_agrees_with_brute_force(norm):
+    model, x, y = fitted(RandomForestClassifier(4, max_depth=3), 2, whole=False)
+    trees = [each.tree_ for each in model.estimators_]
+    cuts = [np.concatenate([t.threshold[t.feature == f] for t in trees]) for f in range(3)]
+    truth = []
+    for row, label in zip(x, y, strict=True):
+        # The closest point of each cell keeps the row's value, or lies beside a threshold.
+        sides = [
+            [own, *(cut + 1e-6 * np.sign(cut - own))] for own, cut in zip(row, cuts, strict=True)
+        ]
+        points = np.array(list(itertools.product(*sides)))
+        truth += list(least_sizes(model, row[None], label[None], points, norm))
+    found = bl.distance(model, (x, y), norm=norm, bounds=None)
+    assert found.distance.numpy() == pytest.approx(truth, rel=2e-5, abs=2e-6)
+    assert found.exact.all()
+    assert (model.predict(found.adversarial.numpy().astype(np.float32)) != y).all()
+
+
+@pytest.mark.parametrize("model", [RandomForestClassifier(4), LinearSVC()])
+def test_a_radius_per_column_and_a_frozen_column_agree_with_brute_force(model):
+    model, x, y = fitted(model, 3, rows=20)
+    result = bl.evaluate(model, (x, y), norm="l2", eps=[1.2, 3, 9], frozen=[2], **WHOLE)
+    robust = least_sizes(model, x, y, LATTICE, "l2", unit=np.array([1.2, 3, 1e-9])) > 1
+    assert 0 < robust.sum() < (model.predict(x) == y).sum()
+    assert (~result.broken).tolist() == result.certified.tolist() == robust.tolist()
+
+
+@pytest.mark.parametrize(("norm", "dual"), [("linf", 1), ("l2", 2), ("l1", np.inf)])
+def test_logistic_regression_meets_the_closed_form(norm, dual):
+    model, x, y = fitted(LogisticRegression(), 2, whole=False, rows=40)
+    margin = model.decision_function((x - 1) / 2) * (2 * y - 1)
+    truth = margin.clip(0) / np.linalg.norm(model.coef_[0] / 2, dual)
+    options = {"norm": norm, "bounds": None, "mean": 1, "std": 2}
+    found = bl.distance(model, (x, y), **options)
+    assert found.distance.numpy() == pytest.approx(truth, rel=1e-5)
+    assert found.exact.all()
+    result = bl.evaluate(model, (x, y), eps=1.5, **options)
+    assert (~result.broken).tolist() == result.certified.tolist() == (truth > 1.5).tolist()
+
+
+def test_a_target_must_beat_every_class_within_the_bounds():
+    model, x, y = fitted(LogisticRegression(), 4, whole=False)
+    found = bl.distance(model, (x, y), norm="l2", targets=2, bounds=(0, 6))
+
+    def leads(point):
+        scores = model.coef_ @ point + model.intercept_
+        return np.delete(scores[2] - scores, 2)
+
+    limits = {"bounds": [(0, 6)] * 3, "constraints": {"type": "ineq", "fun": leads}, "tol": 1e-12}
+    truth = [optimize.minimize(lambda p, r=row: (p - r) @ (p - r), row, **limits).fun for row in x]
+    assert found.distance.numpy() == pytest.approx(np.sqrt(truth), rel=1e-4, abs=1e-6)
+    assert found.exact.all()
+
+
+@pytest.mark.parametrize(("eps", "stands"), [(0.5 + 2e-8, True), (0.5 + 4e-8, False)])
+def test_a_threshold_is_crossed_only_once_float32_sees_it(eps, stands):
+    model = DecisionTreeClassifier().fit([[0.0], [1.0]], [0, 1])
+    result = bl.evaluate(model, (np.zeros((1, 1)), [0]), eps=eps)
+    assert (model.predict([[eps]])[0] == 0) == stands
+    assert result.certified.tolist() == (~result.broken).tolist() == [stands]
+
+
+@pytest.mark.parametrize(("label", "stands"), [(0, True), (1, False)])
+def test_a_tie_goes_to_the_first_class(label, stands):
+    model = DecisionTreeClassifier().fit([[0.0], [1.0], [1.0]], [label, 0, 1])
+    result = bl.evaluate(model, (np.zeros((1, 1)), [label]), eps=1)
+    assert result.certified.tolist() == (~result.broken).tolist() == [stands]
+
+
+def test_a_row_that_times_out_is_never_proved(monkeypatch):
+    model, x, y = fitted(RandomForestClassifier(9), 2, whole=False, rows=40)
+    options = {"eps": 1.0, "bounds": (0, 6), "effort": "quick"}
+    full = bl.evaluate(model, (x, y), **options)
+    monkeypatch.setitem(exact_first.SECONDS, "quick", 0)
+    cut = bl.evaluate(model, (x, y), **options)
+    assert cut.certified_accuracy < full.certified_accuracy == full.robust_accuracy
+    assert not (cut.certified & ~full.certified).any()
+    assert full.robust_accuracy <= cut.robust_accuracy <= cut.clean_accuracy
+    assert "not-exact" in [finding.kind for finding in cut.findings]
+
+
+def test_a_subclass_is_not_proved_by_its_parents_rule():
+    class Stricter(LogisticRegression):
+        def predict(self, x):
+            return (self.decision_function(x) > 3).astype(int)
+
+    model, _, _ = fitted(Stricter(), 2)
+    assert bl.load_model(model).no_proof == "there is no exact method for this Stricter"
