@@ -13,6 +13,7 @@ from brinkline.core.errors import InputError
 from brinkline.inputs.sheets import plain_name
 
 OTHERS = "*"  # stands for every column that is not named
+_PAIR = re.compile("([^=]+)=([^,=]+)(?:,|$)")
 
 
 @dataclass(frozen=True)
@@ -109,10 +110,10 @@ def by_column(value: Any) -> Mapping[Any, Any] | None:
     """`value` as a mapping, if it is one, a pandas Series with names, or "age=2,income=500"."""
     if isinstance(value, str) and "=" in value:
         # A name may hold commas, and a value holds none.
-        pairs = re.findall(r"\s*([^=]+?)\s*=([^,=]+)(?:,|$)", value)
-        if len(pairs) != value.count("="):
+        pairs, rest = _PAIR.findall(value), _PAIR.sub("", value)
+        if rest.strip():
             raise InputError(f"cannot read {value!r}: write name=value, with commas between")
-        return {name: text.strip() for name, text in pairs}
+        return {name.strip(): text.strip() for name, text in pairs}
     if hasattr(value, "to_dict") and all(isinstance(key, str) for key in value.index):
         return dict(value.to_dict())
     return value if isinstance(value, Mapping) else None
