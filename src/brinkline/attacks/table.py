@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from brinkline.attacks.accepted import accepted
 from brinkline.attacks.carlini_wagner.attack import cw_l0, cw_l2, cw_linf
+from brinkline.attacks.confident import confident
 from brinkline.attacks.deepfool import deepfool
 from brinkline.attacks.jsma import jsma
 from brinkline.attacks.lbfgs import lbfgs
@@ -36,6 +37,7 @@ METHODS = {
     "fgsm": Method(fgsm, ("linf", "l2")),
     "bim": Method(bim, ("linf", "l2")),
     "pgd": Method(pgd, ("linf", "l2")),
+    "confident": Method(confident, ("linf", "l2")),
     "accepted": Method(accepted, ("linf", "l2")),
     "fgsm-min": Method(fgsm_min, ("linf", "l2"), needs_radius=False),
     "bim-min": Method(bim_min, ("linf", "l2"), needs_radius=False),

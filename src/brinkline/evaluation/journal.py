@@ -78,6 +78,11 @@ def write_rows(file: Path, first: int, rows: Tensor) -> None:
         os.fsync(stream.fileno())
 
 
+def scratch_of(out: Path) -> Path:
+    """For files of the work's own, which last as long as the journal."""
+    return out / _FOLDER
+
+
 def discard_journal(out: Path) -> None:
     folder = out / _FOLDER
     if (folder / _RUN).exists():

@@ -8,7 +8,9 @@ from brinkline.attacks.table import METHODS, Method
 from brinkline.core.errors import InputError
 from brinkline.core.files import digest
 from brinkline.core.judge import Judge
+from brinkline.core.norms import LINF
 from brinkline.evaluation import black_box
+from brinkline.evaluation.photos import photos_of
 from brinkline.evaluation.results import Found
 from brinkline.evaluation.run import entry_point
 from brinkline.evaluation.setting import Common, Setting, open_setting
@@ -16,10 +18,12 @@ from brinkline.evaluation.solving import solve
 from brinkline.evaluation.substitute import substitute, transfer
 from brinkline.evaluation.targets import CASES, TargetCase
 from brinkline.inputs.data import as_tensor
+from brinkline.inputs.images.folder import holds_images
 from brinkline.inputs.options import check_options
 from brinkline.inputs.threat import read_norm
 
 _QUERIES = 5000
+_PHOTO_EPS = 4 / 255
 # These first need the whole setting, and then return their search.
 _TRANSFERS = {
     "substitute": Method(substitute, ("linf", "l2"), needs="labels"),
@@ -40,11 +44,16 @@ def attack(
     """Run one named attack. `options` are the method's own, and those of `evaluate`.
 
     With no name, it is PGD within `eps` or else FMN, or query attacks if there are no gradients.
+    For image files it is `confident`, on 8-bit images within 4/255 unless `eps` is given.
     `targets` may also be "best", "average" or "worst": the nearest wrong class of each row, a
     random one, or the farthest.
     """
     common = {key: options.pop(key) for key in Common.__optional_keys__ & options.keys()}
     name = _default(norm, eps, common) if method is None else str(method).lower()
+    if method is None and holds_images(data) and (norm is None or read_norm(norm) is LINF):
+        name = "queries" if name == "queries" else "confident"
+        if eps is None:
+            eps, common["pixels"] = _PHOTO_EPS, common.get("pixels") or "8bit"
     chosen, norm = _read_method(name, norm, eps, options)
     if not chosen.needs_gradient:
         common["queries"] = _QUERIES if common.get("queries") is None else common["queries"]
@@ -63,8 +72,12 @@ def attack(
             work = _with_queries(setting, name, chosen, options, cases.per_row if cases else 1)
         choices = {key: _noted(value) for key, value in options.items()}
         choices = {"method": name, **choices} | ({"targets": case} if cases else {})
-        solved = solve(setting, partial(cases, work) if cases else work, **choices)
+        whole_work = partial(cases, work) if cases else work
+        photos = photos_of(setting, whole_work, chosen.needs_gradient)
+        solved = solve(setting, photos or whole_work, **choices)
         fields, goal = solved.fields(), setting.whole.goal
+        if photos is not None:
+            fields = photos.fields(solved, fields)
         if cases is None:
             return Found(**fields, targets=goal.target if goal.targeted else None)
         fields["details"]["threat"]["targeted"] = True

@@ -49,7 +49,7 @@ def _kept(result: R, run: Run) -> R:
     if run.folder is None:
         return result
     result.save(run.folder, overwrite=run.overwrite)
-    if storage.backing_file(result.adversarial) is not None:
+    if storage.backing_file(result.adversarial) is not None or result.images:
         result = cast(R, load(run.folder))  # its examples must outlive the journal
     if result.finished:
         discard_journal(run.folder)

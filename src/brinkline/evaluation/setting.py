@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Unpack
 
 import torch
@@ -33,7 +34,9 @@ from brinkline.inputs.columns import read_columns
 from brinkline.inputs.data import Data, LazyRows, open_data, own_answers
 from brinkline.inputs.estimators.labels import own_indices
 from brinkline.inputs.layout import Layout
+from brinkline.inputs.mislabelling import check_labels
 from brinkline.inputs.outputs import Form, Reader
+from brinkline.inputs.pixels import read_pixels
 from brinkline.inputs.rejection import declared_reject
 from brinkline.inputs.threat import read_threat
 from brinkline.search.cheap_passes import fitting_batch_size
@@ -137,10 +140,11 @@ def _read_setting(
     rows = opened.x if is_streamed else x
 
     meter = Meter(batch_size or 4, cap=read_cap(options.get("queries"), len(rows)))
-    classifier = Classifier(network, precision, framing=opened.framing)
+    classifier = Classifier(network, precision)
     classifier, layout = probes.find_input(classifier, meter, rows[:1].to(device), findings)
     columns = read_columns(opened.table, network, options)
     threat = read_threat(layout, x, norm, eps, options.get("bounds", (0, 1)), columns, findings)
+    threat = read_pixels(options.get("pixels"), threat, x, findings)
     mean, std = read_normalisation(layout, x, options.get("mean"), options.get("std"), device)
     classifier, x = replace(classifier, mean=mean, std=std), layout.apply(x)
 
@@ -152,8 +156,10 @@ def _read_setting(
     if reader.form is not Form.LOGITS:
         findings.append(Finding("input", f"The model's output was read as {reader.form.value}."))
     judged = Model(Scores(classifier, reader), meter)
-    if (y := opened.y) is None:
-        y = own_answers(Model(lambda x: judged.forward(layout.apply(x)), meter), rows, device)
+    answers = partial(
+        own_answers, Model(lambda x: judged.forward(layout.apply(x)), meter), rows, device
+    )
+    y = answers(torch.arange(len(rows))) if opened.y is None else opened.y
     targets, reject = own_indices(network, options.get("targets"), "target"), options.get("reject")
     goal = read_goal(y, targets, reject, reader, limit, opened.class_names)
     is_random = probes.is_random(judged, sample, far)
@@ -164,6 +170,7 @@ def _read_setting(
     guided = stand_in is not None or twin is not None
     access = find_access(classifier, reader, meter, probed, outputs, guided)
     if access == "gradients":
+        findings += check_labels(answers, y, reader.classes) if opened.y is not None else []
         logits, surrogate = build_surrogate(twin or classifier, reader, meter, sample, batch_size)
     else:
         logits, surrogate = queried_model(classifier, reader, meter, sample, batch_size)

@@ -17,6 +17,7 @@ from brinkline.evaluation.journal import Journal, write_rows
 from brinkline.evaluation.parts import Part
 from brinkline.evaluation.record import Cost, nan_findings, spent_on
 from brinkline.evaluation.setting import Setting
+from brinkline.inputs import mislabelling
 
 _SHOWN_ROWS, _SHOWN_VALUES = 24, 1 << 22
 
@@ -83,6 +84,9 @@ class Solved:
         findings = [*setting.findings, *self.findings()]
         shown = self._rows_to_show(distance)
         unknown = torch.full_like(label, NO_ANSWER)
+        clean_answer = self.column("clean_answer", unknown)
+        if not any(finding.kind == mislabelling.KIND for finding in findings):
+            findings += mislabelling.near_chance(clean_answer, label, setting.logits.reader.classes)
         return {
             "adversarial": self.examples(),
             "distance": distance,
@@ -91,7 +95,7 @@ class Solved:
             "cost": Cost(forward, backward, seconds),
             "details": self.details | {"stages": _merged_stages(parts)},
             "attacked": attacked,
-            "clean_answer": self.column("clean_answer", unknown),
+            "clean_answer": clean_answer,
             "answer": self.column("answer", unknown),
             "shown_rows": shown,
             "shown_clean": setting.layout.restore(setting.part(shown).x.cpu()),

@@ -43,7 +43,8 @@ def in_eval_mode(model: Any) -> Iterator[None]:
     if not isinstance(model, nn.Module):
         yield
         return
-    modes = [(module, module.training) for module in model.modules()]
+    # Frozen TorchScript has no mode.
+    modes = [(module, module.training) for module in model.modules() if hasattr(module, "training")]
     buffers = [
         (module, name, buffer, buffer.clone())
         for module in model.modules()

@@ -22,7 +22,6 @@ class Classifier:
     dtype: torch.dtype
     mean: Tensor | None = None
     std: Tensor | None = None
-    framing: Callable[[Tensor], Tensor] | None = None  # a photo's resize and crop
 
     def __call__(self, x: Tensor) -> Tensor:
         try:
@@ -36,8 +35,6 @@ class Classifier:
             ) from error
 
     def _prepare(self, x: Tensor) -> Tensor:
-        if self.framing is not None:
-            x = self.framing(x)
         if self.mean is not None:
             x = x - self.mean
         if self.std is not None:

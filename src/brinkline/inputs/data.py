@@ -74,10 +74,9 @@ def read_data(
     return opened.x[:], opened.y
 
 
-def own_answers(model: Model, x: Tensor | LazyRows, device: torch.device) -> Tensor:
-    """Labels for rows that came without: what `model` says of them."""
-    parts = torch.arange(len(x)).split(model.meter.batch_size)
-    return torch.cat([model.scores(x[rows].to(device)).argmax(1).cpu() for rows in parts])
+def own_answers(model: Model, x: Tensor | LazyRows, device: torch.device, rows: Tensor) -> Tensor:
+    parts = rows.split(model.meter.batch_size)
+    return torch.cat([model.scores(x[part].to(device)).argmax(1).cpu() for part in parts])
 
 
 def _read_arrays(

@@ -1,6 +1,5 @@
 """Rows and labels as tensors, whatever they came from."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -34,8 +33,6 @@ class Data:
     class_names: list[str] | None = None  # by class index: the model's, or else the data's
     feature_names: list[str] | None = None
     row_names: list[str] | None = None
-    # For a photo at its own size: the resize and crop that come before the model.
-    framing: Callable[[Tensor], Tensor] | None = None
     table: Table | None = None
 
 
