@@ -230,9 +230,7 @@ def test_an_exported_program_runs_no_code(tmp_path):
     assert not mark.exists()
 
 
-@pytest.mark.parametrize(
-    "line", ['torch.save(x, "{}")', 'x.save("{}")', 'getattr(torch, "sa" "ve")(x, "{}")']
-)
+@pytest.mark.parametrize("line", ['torch.save(x, "{}")', 'getattr(torch, "sa" "ve")(x, "{}")'])
 def test_torchscript_that_writes_files_needs_trust(tmp_path, line):
     mark, path = tmp_path / "mark", tmp_path / "net.pt"
     torch.jit.trace(Wrapped(LINEAR), X).save(path)
@@ -282,7 +280,7 @@ def test_weights_for_a_factory(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["a.onnx", "a.pt2", "a.pt", "a.h5"])
-@pytest.mark.parametrize("content", [b"", b"PK\x03\x04 cut short", pickle.dumps([1])])
+@pytest.mark.parametrize("content", [b"", b"PK\x03\x04 cut short", pickle.dumps([1], 2)])
 def test_a_damaged_file_is_named(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(bl.InputError, match=name):

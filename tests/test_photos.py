@@ -85,6 +85,8 @@ def test_8_bit_pixels_give_the_closed_form():
     assert torch.equal((smallest.distance * 255).round().double(), levels)
     with pytest.raises(bl.InputError, match="row 0 of x is not an 8-bit image"):
         bl.evaluate(model, (x * 0.9, y), eps=0.1, pixels="8bit")
+    found = bl.attack(model, (x[:4] * 0.9, y[:4]), "deepfool", pixels="8bit")
+    assert torch.equal(found.adversarial, (found.adversarial * 255).round() / 255)
 
 
 def check_hub_model(name, ordinary, photos):

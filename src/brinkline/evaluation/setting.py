@@ -144,7 +144,7 @@ def _read_setting(
     classifier, layout = probes.find_input(classifier, meter, rows[:1].to(device), findings)
     columns = read_columns(opened.table, network, options)
     threat = read_threat(layout, x, norm, eps, options.get("bounds", (0, 1)), columns, findings)
-    threat = read_pixels(options.get("pixels"), threat, x, findings)
+    threat, x = read_pixels(options.get("pixels"), threat, x, findings)
     mean, std = read_normalisation(layout, x, options.get("mean"), options.get("std"), device)
     classifier, x = replace(classifier, mean=mean, std=std), layout.apply(x)
 

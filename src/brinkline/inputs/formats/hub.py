@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -49,7 +50,7 @@ class HubModel(nn.Module):
             levels = ((pipeline(image) - shift) / scale * 255).round_().clamp_(0, 255)
             return levels[order.argsort()].byte()
 
-        self.framing = framing.seen_through(view)
+        self.framing = replace(framing, own_view=view)
         self.eval()
 
     def forward(self, x: Tensor) -> Any:
@@ -123,8 +124,8 @@ def load_hf(name: str, weights: dict[str, Any] | None, trust_code: bool) -> HubM
         return processor(image, return_tensors="pt")["pixel_values"][0].float()  # type: ignore[no-any-return]
 
     mode = "L" if getattr(network.config, "num_channels", 3) == 1 else "RGB"
-    is_named = names[0] != "LABEL_0"
-    return HubModel(network, pipeline, _framing(processor), names if is_named else None, (), mode)
+    framing, is_named = replace(_framing(processor), rounding=int), names[0] != "LABEL_0"
+    return HubModel(network, pipeline, framing, names if is_named else None, (), mode)
 
 
 def _framing(processor: Any) -> Framing:

@@ -1,7 +1,7 @@
 """The resize and centre crop between a photo and a model."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
@@ -22,11 +22,8 @@ class Framing:
     resize: int | Size | None = None
     crop: Size | None = None
     resample: Image.Resampling = Image.Resampling.BILINEAR
-    own_view: Callable[[Image.Image], Tensor] | None = None
-
-    def seen_through(self, view: Callable[[Image.Image], Tensor]) -> "Framing":
-        """With a library's own pipeline in place of `view`."""
-        return replace(self, own_view=view)
+    own_view: Callable[[Image.Image], Tensor] | None = None  # a library's, in place of `view`
+    rounding: Callable[[float], int] = round  # of the margins: transformers rounds down
 
     def view(self, image: Image.Image) -> Tensor:
         """The bytes that the model is shown, shaped (channels, height, width)."""
@@ -34,7 +31,7 @@ class Framing:
             return self.own_view(image)
         height, width = resized = self._resized((image.height, image.width))
         tall, wide = self.crop or resized
-        top, left = _margin(height, tall), _margin(width, wide)
+        top, left = self._margin(height, tall), self._margin(width, wide)
         image = image.resize((width, height), self.resample)
         return to_levels(image.crop((left, top, left + wide, top + tall)))
 
@@ -43,7 +40,10 @@ class Framing:
         size = x.shape[2], x.shape[3]
         resized = self._resized(size)
         sides = zip(size, resized, self.crop or resized, strict=True)
-        down, across = (_weights(*side, self.resample).to(x) for side in sides)
+        down, across = (
+            _weights(own, length, self._margin(length, kept), kept, self.resample).to(x)
+            for own, length, kept in sides
+        )
         return (down @ x @ across.T).clamp(0, 1)
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -73,15 +73,13 @@ class Framing:
         sides = self.resize, int(self.resize * long / short)
         return sides if size[0] <= size[1] else sides[::-1]
 
-
-def _margin(length: int, kept: int) -> int:
-    return round((length - kept) / 2)
+    def _margin(self, length: int, kept: int) -> int:
+        return self.rounding((length - kept) / 2)
 
 
 @lru_cache(maxsize=4)
-def _weights(length: int, resized: int, kept: int, resample: Image.Resampling) -> Tensor:
+def _weights(length: int, resized: int, top: int, kept: int, resample: Image.Resampling) -> Tensor:
     """The resize and crop of one axis as a matrix, read off from what Pillow does to each pixel."""
     each = Image.fromarray(np.eye(length, dtype=np.float32)).resize((length, resized), resample)
-    top = _margin(resized, kept)
     with torch.inference_mode(False):
         return torch.from_numpy(np.array(each.crop((0, top, length, top + kept))))
