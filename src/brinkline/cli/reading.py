@@ -32,15 +32,15 @@ def method_keywords(arguments: list[str]) -> dict[str, Any]:
     """`--step-size 1/255 --steps=5` to the method's own keywords."""
     words = [part for word in arguments for part in word.split("=", 1)]
     names, values = words[::2], words[1::2]
+    keywords = [name[2:].replace("-", "_") for name in names]
+    if taken := _NOT_A_METHODS.intersection(keywords):
+        raise InputError(f"this command has no option --{min(taken).replace('_', '-')}")
     if len(names) != len(values) or not all(name.startswith("--") for name in names):
         raise InputError(
             "write the method's options as --name value, with true or false for a switch, "
             f"not {' '.join(arguments)!r}"
         )
-    keywords = {n[2:].replace("-", "_"): literal(v) for n, v in zip(names, values, strict=True)}
-    if taken := keywords.keys() & _NOT_A_METHODS:
-        raise InputError(f"this command has no option --{min(taken).replace('_', '-')}")
-    return keywords
+    return dict(zip(keywords, map(literal, values), strict=True))
 
 
 def in_team(keywords: dict[str, Any]) -> dict[str, Any]:

@@ -8,24 +8,23 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
-_OUT, _ERROR = 1, 2
+from brinkline.core.streams import STANDARD_OUTPUT, output_sent_to
+
+_STANDARD_ERROR = 2
 
 
 @contextmanager
 def output_on_stderr() -> Iterator[None]:
     """By descriptor too, since compiled code and child processes go round `sys.stdout`."""
-    sys.stdout.flush()
-    kept, stream = os.dup(_OUT), sys.stdout
-    os.dup2(_ERROR, _OUT)
-    try:
-        with redirect_stdout(sys.stderr):
+    stream = sys.stdout
+    stream.flush()
+    with output_sent_to(_STANDARD_ERROR), redirect_stdout(sys.stderr):
+        try:
             yield
-    finally:
-        stream.flush()
-        os.dup2(kept, _OUT)
-        os.close(kept)
-        # Runs before the model's own exit handlers, and before C's buffers are flushed.
-        atexit.register(os.dup2, _ERROR, _OUT)
+        finally:
+            stream.flush()
+            # Runs before the model's own exit handlers, and before C's buffers are flushed.
+            atexit.register(os.dup2, _STANDARD_ERROR, STANDARD_OUTPUT)
 
 
 def print_json(content: dict[str, Any]) -> None:
