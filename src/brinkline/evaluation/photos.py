@@ -138,7 +138,7 @@ def _as_real_images(judge: Judge, targets: Tensor | None) -> Judge:
     elif len(rows):
         exact = Judge(replace(problem, goal=goal))
         exact.adversarial[rows], exact.distance[rows] = judge.adversarial[rows], 1
-        real.submit(rows, round_and_repair(exact).adversarial[rows])
+        real.submit(rows, round_and_repair(exact, real.problem.threat).adversarial[rows])
     return real
 
 
