@@ -88,7 +88,7 @@ def test_labels_and_targets_are_the_models_own():
     found = bl.distance(estimator, (X[FEW], labels[FEW]), targets=1)
     assert found.figures()["clean_accuracy"] == estimator.score(X[FEW], labels[FEW])
     assert set(estimator.predict(found.adversarial.numpy())) == {1}
-    with pytest.raises(bl.InputError, match="label of row 0 is 0, .* classes are -1, 1, 7"):
+    with pytest.raises(bl.InputError, match=r"label of row 0 is 0, .* classes are -1, 1, 7"):
         bl.evaluate(estimator, (X, Y), eps=0.1)
 
 

@@ -35,6 +35,8 @@ class ExactFirst:
         self._search_rest(judge, ~proved & ~judge.success, search)
         right = judge.clean_answer == judge.problem.goal.label
         robust = right & ~judge.success
+        # A right row meets its goal only if the target is its own label, which is no break.
+        proved |= judge.distance == 0
         return {
             "clean_chance": right.float(),
             "robust_chance": robust.float(),

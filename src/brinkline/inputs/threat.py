@@ -3,7 +3,6 @@
 import math
 import re
 from dataclasses import replace
-from fractions import Fraction
 from numbers import Real
 from typing import Any
 
@@ -27,7 +26,8 @@ _UNNAMED = Columns()
 def read_number(text: str, name: str) -> float:
     """A decimal, or a fraction such as 8/255."""
     try:
-        return float(Fraction(text.replace(" ", "")) if "/" in text else text)
+        top, slash, bottom = text.partition("/")
+        return float(top) / float(bottom) if slash else float(text)
     except (ValueError, ZeroDivisionError):
         raise InputError(f"{name} must be a number such as 0.3 or 8/255, not {text!r}") from None
 
