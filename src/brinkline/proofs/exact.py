@@ -28,7 +28,7 @@ _PATIENCE = 1.0  # seconds between two calls of the judge, each of which is dear
 
 def exact_solver(classifier: Classifier) -> "Exact | None":
     model = classifier.network
-    if not isinstance(model, Estimator) or model.no_proof or classifier.framing is not None:
+    if not isinstance(model, Estimator) or model.no_proof:
         return None
     return Exact(classifier, model)
 
