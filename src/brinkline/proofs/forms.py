@@ -109,3 +109,16 @@ def as_image(shape: tuple[int, ...]) -> Image | None:
     if len(shape) not in (3, 4) or shape[0] != 1:
         return None
     return shape[1], math.prod(shape[2:-1]), shape[-1]
+
+
+def sum_error(terms: int) -> float:
+    """The most that a float32 sum of so many rounded products errs, as a share of their sizes."""
+    first_order = (terms + 4) * 2.0**-24
+    return first_order / (1 - first_order) if first_order < 1 else math.inf
+
+
+def marked_first(marked: Tensor) -> tuple[Tensor, Tensor]:
+    """The marked places of each row, filled up with others to one length, and which are marked."""
+    count = max(int(marked.sum(1).max()), 1)
+    index = marked.byte().argsort(dim=1, descending=True, stable=True)[:, :count]
+    return index, marked.gather(1, index)

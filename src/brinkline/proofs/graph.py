@@ -1,10 +1,12 @@
 """What a model computes on one row, as sums of linear maps and two activations."""
 
 import math
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+import torch
 from torch import Tensor
 
 from brinkline.proofs.activations import Activation
@@ -39,7 +41,7 @@ class Node:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def linear(self, values: list[Tensor], of: Callable[[Map], Map] = lambda same: same) -> Tensor:
+    def linear(self, values: list[Tensor] | dict[int, Tensor], of: Callable[[Map], Map] = lambda same: same) -> Tensor:
         """The sum of the maps, each changed by `of`, on the values of all nodes."""
         first, *rest = (
             of(each).forward(values[source])
@@ -81,6 +83,10 @@ class Graph:
         return sum(node.size for node in self.nodes)
 
     @cached_property
+    def most_uses(self) -> int:
+        return max(Counter(source for node in self.nodes for source in node.sources).values())
+
+    @cached_property
     def widths(self) -> dict[int, int]:
         """For the last node and each activation's source: the most weights that one form gets."""
         starts = {self.last} | {node.sources[0] for node in self.nodes if node.activation}
@@ -114,7 +120,9 @@ class Graph:
             node, forms = self.nodes[at], waiting.pop(at)
             products = sum(each.products for each in node.maps) / node.size
             spend(forms.weights.numel() * (_ELEMENTWISE + products))
-            passed = [each.backward(forms) for each in node.maps] or [cross(at, forms)]
+            is_rough = forms.weights.dtype is torch.float32
+            maps = [each.in_float32 if is_rough else each for each in node.maps]
+            passed = [each.backward(forms) for each in maps] or [cross(at, forms)]
             for source, part in zip(node.sources, passed, strict=True):
                 waiting[source] = waiting[source] + part if source in waiting else part
         return waiting[INPUT]

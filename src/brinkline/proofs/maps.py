@@ -29,6 +29,15 @@ class Map(ABC):
         """The multiplications in one pass."""
         return self.weight.numel()
 
+    @property
+    def fan_out(self) -> int:
+        """The most outputs that one input adds to."""
+        return 1
+
+    @cached_property
+    def in_float32(self) -> Self:
+        return replace(self, weight=self.weight.float())
+
     @cached_property
     def absolute(self) -> Self:
         return replace(self, weight=self.weight.abs())
@@ -70,6 +79,10 @@ class Pick(Map):
         total = weights.new_zeros(len(weights), self.inputs, weights.shape[2])
         return Forms(total.scatter_add_(1, self.index[:, None].expand_as(weights), weights))
 
+    @property
+    def fan_out(self) -> int:
+        return int(self.index[self.weight != 0].bincount().max())
+
 
 @dataclass(eq=False)
 class Dense(Map):
@@ -90,6 +103,10 @@ class Dense(Map):
     def products(self) -> int:
         return self.weight.numel() * self.repeats
 
+    @property
+    def fan_out(self) -> int:
+        return len(self.weight)
+
 
 @dataclass(eq=False)
 class Conv(Map):
@@ -108,6 +125,10 @@ class Conv(Map):
     @property
     def products(self) -> int:
         return self.weight.numel() * math.prod(self.target[1:])
+
+    @property
+    def fan_out(self) -> int:
+        return self.weight.numel() // self.source[0]
 
     def forward(self, values: Tensor) -> Tensor:
         (top, left), (height, width) = self.padding, self._span(self.target[1:])

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from brinkline.core.norms import L2, LINF
 from brinkline.core.threat import Threat
-from brinkline.proofs.forms import Forms, dot
+from brinkline.proofs.forms import Forms, dot, sum_error
 from brinkline.proofs.graph import Unprovable
 
 _SPARE = 1 + 1e-9  # the judge lets a point be outside the ball by float64's rounding
@@ -44,10 +44,15 @@ class Reach:
         return self._mapped(Tensor.float)
 
     def lowest(self, forms: Forms) -> Tensor:
+        weights = forms.weights
         if self.eps is not None:
-            return _in_ball(forms.weights, *map(forms.align, (self.fall, self.rise, self.eps)))[0]
-        middle, radius = map(forms.align, self._box)
-        return dot(forms.weights, middle) - dot(forms.weights.abs(), radius)
+            ball = map(forms.align, (self.fall, self.rise, self.eps))
+            return _in_ball(weights.to(self.eps), *ball)[0]
+        middle, radius = self._box
+        if weights.dtype != radius.dtype:  # the box grows by what float32 can lose in the sums
+            radius = radius + sum_error(weights.shape[1]) * 1.1 * (radius + middle.abs())
+        middle, radius = (forms.align(each.to(weights)) for each in (middle, radius))
+        return dot(weights, middle) - dot(weights.abs(), radius)
 
     def lowest_of(self, weights: Tensor) -> Tensor:
         """For one row, and weights shaped (values, forms)."""
