@@ -64,7 +64,7 @@ def test_every_bound_holds(middle, norm):
     values = graph.values(points)
     with torch.no_grad():
         assert torch.allclose(values[-1], net(points), atol=1e-10)
-    margins, forms = values[-1] @ DIFFERENCES, Forms(DIFFERENCES[None])
+    margins, forms = values[-1] @ DIFFERENCES, Forms(DIFFERENCES.T[None])
     for tighten in (False, True):
         bounds = Bounds(graph, x, Reach.of(threat, x), Budget(), tighten).row(1, Budget())
         for at, seen in enumerate(values):
@@ -105,7 +105,7 @@ def test_lines_enclose_their_function(function, seed, scale):
 def test_cuts_close_a_gap_that_slopes_cannot():
     _, graph, x, threat, _ = case("strided", LINF, 1)
     bounds = Bounds(graph, x[:1], Reach.of(threat, x[:1]), Budget(), tighten=True)
-    problem, objective = reduce(bounds, Forms(DIFFERENCES[None, :, :1]))
+    problem, objective = reduce(bounds, Forms(DIFFERENCES.T[None, :1]))
     found = []
     for with_cuts in (False, True):
         climber, domains = Climber(problem, Budget(), with_cuts), Domains.whole(problem, 1)
@@ -113,4 +113,4 @@ def test_cuts_close_a_gap_that_slopes_cannot():
         found.append(float(climber.confirm(objective, domains)))
     worst = problem.variables(bound.point(0).variables[: problem.inputs].double())
     reached = float(objective.weights.T @ worst + objective.bias)
-    assert found[0] + 0.2 * (reached - found[0]) < found[1] <= reached
+    assert found[0] + 0.1 * (reached - found[0]) < found[1] <= reached

@@ -26,7 +26,9 @@ _LONGEST_SUM, _LARGEST_RANGE = 1 << 15, 1e15
 class Bounds:
     """Over some rows, in float64. Without `tighten`, the ranges are plain intervals."""
 
-    def __init__(self, graph: Graph, x: Tensor, reach: Reach, budget: Budget, tighten: bool) -> None:
+    def __init__(
+        self, graph: Graph, x: Tensor, reach: Reach, budget: Budget, tighten: bool
+    ) -> None:
         self.graph, self.reach, self.budget = graph, reach, budget
         self.centre = graph.values(x)
         self.lower = [self.centre[INPUT] + reach.fall]
@@ -40,7 +42,9 @@ class Bounds:
             middles.append((self.upper[-1] + self.lower[-1]) / 2)
             radii.append((self.upper[-1] - self.lower[-1]) / 2)
             if in_float32:
-                in_float32 = radii[-1].shape[1] <= _LONGEST_SUM and bool(radii[-1].max() < _LARGEST_RANGE)
+                in_float32 = radii[-1].shape[1] <= _LONGEST_SUM and bool(
+                    radii[-1].max() < _LARGEST_RANGE
+                )
                 self._errors.append(self._error_of(node, radii))
             if node.activation:
                 (source,) = node.sources
@@ -69,7 +73,7 @@ class Bounds:
 
     def lowest(self, start: int, forms: Forms) -> Tensor:
         """A lower bound on the change in each form over node `start`, shaped (rows, forms)."""
-        total = self.centre[start].new_zeros(len(forms.weights), forms.weights.shape[2])
+        total = self.centre[start].new_zeros(forms.weights.shape[:2])
 
         def cross(at: int, forms: Forms) -> Forms:
             crossing = self._crossing(at, forms.weights.dtype)
@@ -83,7 +87,7 @@ class Bounds:
 
     def lowest_by_interval(self, start: int, forms: Forms) -> Tensor:
         """The same from the ranges of the node's sources, so with its own maps folded in."""
-        node, total = self.graph.nodes[start], torch.zeros_like(forms.weights[:, 0])
+        node, total = self.graph.nodes[start], torch.zeros_like(forms.weights[:, :, 0])
         for at, each in zip(node.sources, node.maps, strict=True):
             part = each.backward(forms)
             total += dot(part.weights, part.align(self.upper[at] - self.centre[at]))
@@ -93,10 +97,12 @@ class Bounds:
     def in_batches(self, marked: Tensor, at: int) -> Iterator[tuple[Tensor, ...]]:
         """What `marked_first` returns, in pieces that suit forms over node `at`."""
         if marked.any():
-            both = marked_first(marked)
+            count = int(marked.sum(1).max())
             at_once = max(CACHED_VALUES // (self.graph.widths[at] * len(marked)), _LEAST_FORMS)
-            pieces = -(-both[0].shape[1] // at_once)
-            yield from zip(*(each.tensor_split(pieces, 1) for each in both), strict=True)
+            pieces = -(-count // at_once)
+            size = _rounded_up(-(-count // pieces))
+            both = marked_first(marked, size * -(-count // size))
+            yield from zip(*(each.split(size, 1) for each in both), strict=True)
 
     def _crossing(self, at: int, precision: torch.dtype) -> tuple[Tensor, ...]:
         """The lower line between changes, and what the upper one adds to its slope and offset."""
@@ -110,7 +116,9 @@ class Bounds:
                 for line in (below, above)
             )
             if precision is torch.float32:
-                passed_on = self._errors[source] + sum_error(8) * (self.upper[source] - self.lower[source])
+                passed_on = self._errors[source] + sum_error(8) * (
+                    self.upper[source] - self.lower[source]
+                )
                 slack = torch.maximum(below.slope, above.slope) * passed_on
                 slack += sum_error(2 * node.size) * (low.abs() + high.abs() + 2 * slack)
                 low, high = low - slack, high + slack
@@ -150,7 +158,18 @@ class Bounds:
                 upper.scatter_reduce_(1, index, end.where(wanted & (sign < 0), torch.inf), "amin")
 
 
+def _rounded_up(count: int) -> int:
+    """To four significant bits, since a convolution is compiled anew for each batch size."""
+    step = 1 << max(count.bit_length() - 4, 0)
+    return count + -count % step
+
+
 def _has_true_float32(device: torch.device) -> bool:
     """Settings of torch and of its libraries can make products quietly use fewer bits."""
-    fine = torch.full((1, 64, 64), 1 + 2**-22, dtype=torch.float32, device=device)
-    return torch.equal(torch.bmm(fine, torch.eye(64).to(fine)[None]), fine)
+    if device.type != "cpu" or not torch.backends.mkldnn.is_available():
+        return False
+    fine = torch.full((64, 64), 1 + 2**-22, dtype=torch.float32)
+    unit, one = torch.eye(64, dtype=torch.float32), [1, 1]
+    image = fine.view(1, 8, 8, 64).movedim(-1, 1)
+    convolved = torch.mkldnn_convolution(image, unit[..., None, None], None, [0, 0], one, one, 1)
+    return torch.equal(fine @ unit, fine) and torch.equal(convolved, image)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 Pair = tuple[int, int]
@@ -13,41 +14,56 @@ Image = tuple[int, int, int]
 
 @dataclass(frozen=True, eq=False)
 class Window:
-    """The patch of an image that each form depends on. Its corner is place * stride - offset."""
+    """The patch of an image that each form depends on, with its cells in channels-last order.
+
+    Its corner is place * stride - offset. With no `place`, it is the whole image for every form.
+    """
 
     image: Image
-    place: tuple[Tensor, Tensor]  # each shaped (rows, forms)
+    size: Pair
+    place: tuple[Tensor, Tensor] | None = None  # each shaped (rows, forms)
     stride: Pair = (1, 1)
     offset: Pair = (0, 0)
-    size: Pair = (1, 1)
+
+    def cut(self, values: Tensor) -> Tensor:
+        """From (rows, values) to (rows, forms, cells), with zeros outside the image."""
+        images = values.unflatten(1, self.image).movedim(1, -1)
+        if self.place is None:
+            return images.flatten(1)[:, None]
+        margins, starts = self._lines
+        padded = F.pad(images.expand(len(starts), *images.shape[1:]), (0, 0, *margins))
+        lines = padded.flatten().unfold(0, self.size[1] * self.image[0], 1)
+        return lines.index_select(0, starts.flatten()).view(*starts.shape[:2], -1)
+
+    def pasted(self, weights: Tensor) -> Tensor:
+        """The other way round: from (rows, forms, cells) to (rows, forms, values)."""
+        if self.place is None:
+            return weights.unflatten(2, (*self.size, -1)).movedim(-1, 2).flatten(2)
+        size = math.prod(self.image)
+        places = self.cut(torch.arange(1, size + 1, device=weights.device)[None])
+        whole = weights.new_zeros(*weights.shape[:2], size + 1)
+        return whole.scatter_(2, places, weights)[:, :, 1:]
 
     @cached_property
-    def _lines(self) -> tuple[Tensor, ...]:
-        return tuple(
-            place[:, None] * stride + torch.arange(size, device=place.device)[:, None] - offset
-            for place, stride, offset, size in zip(
-                self.place, self.stride, self.offset, self.size, strict=True
-            )
-        )
-
-    def inside(self) -> Tensor:
-        """Shaped (rows, 1, height, width, forms): which cells are not padding."""
-        y, x = ((at >= 0) & (at < end) for at, end in zip(self._lines, self.image[1:], strict=True))
-        return (y[:, :, None] & x[:, None])[:, None]
-
-    @cached_property
-    def index(self) -> Tensor:
-        """Shaped (rows, cells, forms): each cell's place in the flat image."""
-        channels, height, width = self.image
-        y, x = self._lines[0].clamp(0, height - 1), self._lines[1].clamp(0, width - 1)
-        planes = torch.arange(channels, device=y.device).view(-1, 1, 1, 1) * (height * width)
-        return (planes + (y[:, :, None] * width + x[:, None])[:, None]).flatten(1, 3)
+    def _lines(self) -> tuple[list[int], Tensor]:
+        """Padding that holds every window, and where in the padded images each line starts."""
+        assert self.place
+        (channels, height, width), device = self.image, self.place[0].device
+        y, x = (self.place[i] * self.stride[i] - self.offset[i] for i in (0, 1))
+        left, top = (max(-int(corner.min()), 0) for corner in (x, y))
+        bottom = max(int(y.max()) + self.size[0] - height, 0)
+        right = max(int(x.max()) + self.size[1] - width, 0)
+        y = y + top + torch.arange(len(y), device=device)[:, None] * (top + height + bottom)
+        y = y[:, :, None] + torch.arange(self.size[0], device=device)
+        starts = (y * (left + width + right) + left + x[:, :, None]) * channels
+        return [left, right, top, bottom], starts
 
 
 @dataclass(frozen=True)
 class Forms:
-    weights: Tensor  # (rows, values, forms); with a window, only its cells
+    weights: Tensor  # (rows, forms, values); with a window, only its cells
     window: Window | None = None
+    spills: bool = False  # cells outside the image may hold weights, which count for nothing
     # If each form is one weight times a sign: its place, and the sign. Both are (rows, forms).
     single: tuple[Tensor, Tensor] | None = None
 
@@ -57,51 +73,51 @@ class Forms:
         size, window = math.prod(shape), None
         if (image := as_image(shape)) and size > image[0]:
             size, height, width = image
-            window = Window(image, (index // width % height, index % width))
+            window = Window(image, (1, 1), (index // width % height, index % width))
             index = index // (height * width)
-        weights = sign.new_zeros(len(index), size, index.shape[1])
-        return cls(weights.scatter_(1, index[:, None], sign[:, None]), window, (index, sign))
+        weights = sign.new_zeros(*index.shape, size).scatter_(2, index[..., None], sign[..., None])
+        return cls(weights, window, single=(index, sign))
 
     def dense(self) -> Tensor:
-        if self.window is None:
-            return self.weights
-        rows, _, forms = self.weights.shape
-        whole = self.weights.new_zeros(rows, math.prod(self.window.image), forms)
-        return whole.scatter_add_(1, self.window.index, self.weights)
+        return self.weights if self.window is None else self.window.pasted(self.weights)
+
+    def over_whole(self, image: Image) -> "Forms":
+        if self.window and self.window.place is None and self.window.image == image:
+            return self
+        cells = self.dense().unflatten(2, image).movedim(2, -1).flatten(2)
+        return Forms(cells, Window(image, image[1:]))
 
     def align(self, values: Tensor) -> Tensor:
         """Values shaped (rows, values), laid out to multiply the weights."""
-        if self.window is None:
-            return values[:, :, None]
-        index = self.window.index
-        return values.expand(len(index), -1).gather(1, index.flatten(1)).view_as(index)
+        return values[:, None] if self.window is None else self.window.cut(values)
 
     def holding(self, weights: Tensor) -> "Forms":
+        """For weights that were multiplied by aligned values, which clears what spilled."""
         return Forms(weights, self.window)
 
     def __add__(self, other: "Forms") -> "Forms":
-        one, two = self.window, other.window
-        if not (one and two and one.image == two.image and one.stride == two.stride):
+        one, two, spills = self.window, other.window, self.spills or other.spills
+        if not (one and two and one.image == two.image):
             return Forms(self.dense() + other.dense())
-        if (one.offset, one.size) == (two.offset, two.size):
-            return self.holding(self.weights + other.weights)
+        if one.place is None or two.place is None or one.stride != two.stride:
+            first, second = self.over_whole(one.image), other.over_whole(one.image)
+            return first.holding(first.weights + second.weights)
         top, left = (max(one.offset[i], two.offset[i]) for i in (0, 1))
         bottom, right = (max(w.size[i] - w.offset[i] for w in (one, two)) for i in (0, 1))
         union = replace(one, offset=(top, left), size=(top + bottom, left + right))
-        rows, _, forms = self.weights.shape
-        total = self.weights.new_zeros(rows, one.image[0], *union.size, forms)
+        total = self.weights.new_zeros(*self.weights.shape[:2], *union.size, one.image[0])
         for weights, window in ((self.weights, one), (other.weights, two)):
             (height, width), y, x = window.size, top - window.offset[0], left - window.offset[1]
             part = total[:, :, y : y + height, x : x + width]
-            part.add_(weights.view(part.shape))
-        return Forms(total.flatten(1, 3), union)
+            part.add_(weights.reshape(part.shape))
+        return Forms(total.flatten(2), union, spills)
 
 
 def dot(weights: Tensor, aligned: Tensor) -> Tensor:
     """Each form's value, shaped (rows, forms), on what `Forms.align` returned."""
-    if aligned.shape[2] == 1:
-        return (aligned.mT @ weights).squeeze(1)
-    return (weights * aligned).sum(1)
+    if aligned.shape[1] == 1:
+        return (aligned @ weights.mT).squeeze(1)
+    return (weights * aligned).sum(2)
 
 
 def as_image(shape: tuple[int, ...]) -> Image | None:
@@ -117,8 +133,8 @@ def sum_error(terms: int) -> float:
     return first_order / (1 - first_order) if first_order < 1 else math.inf
 
 
-def marked_first(marked: Tensor) -> tuple[Tensor, Tensor]:
+def marked_first(marked: Tensor, count: int | None = None) -> tuple[Tensor, Tensor]:
     """The marked places of each row, filled up with others to one length, and which are marked."""
-    count = max(int(marked.sum(1).max()), 1)
+    count = count or max(int(marked.sum(1).max()), 1)
     index = marked.byte().argsort(dim=1, descending=True, stable=True)[:, :count]
     return index, marked.gather(1, index)

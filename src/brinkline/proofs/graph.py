@@ -41,7 +41,9 @@ class Node:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def linear(self, values: list[Tensor] | dict[int, Tensor], of: Callable[[Map], Map] = lambda same: same) -> Tensor:
+    def linear(
+        self, values: list[Tensor] | dict[int, Tensor], of: Callable[[Map], Map] = lambda same: same
+    ) -> Tensor:
         """The sum of the maps, each changed by `of`, on the values of all nodes."""
         first, *rest = (
             of(each).forward(values[source])

@@ -48,10 +48,10 @@ class Margins(Rows):
 
     def forms(self, pairs: Tensor, classes: int) -> Forms:
         """`pairs` is (rows, forms), and counts through defenders and rivals."""
-        weights = self.lowest.new_zeros(len(pairs), classes, pairs.shape[1])
+        weights = self.lowest.new_zeros(*pairs.shape, classes)
         for index, sign in ((self.defender, 1.0), (self.rival, -1.0)):
-            places = index.flatten(1).gather(1, pairs)[:, None]
-            weights.scatter_add_(1, places, torch.full_like(places, sign, dtype=weights.dtype))
+            places = index.flatten(1).gather(1, pairs)[:, :, None]
+            weights.scatter_add_(2, places, torch.full_like(places, sign, dtype=weights.dtype))
         return Forms(weights)
 
     def improve(self, bounds: Bounds, by_crown: bool) -> None:

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from brinkline.proofs.activations import RELU
 from brinkline.proofs.building import NoRule, Value
+from brinkline.proofs.convolution import Conv
 from brinkline.proofs.forms import Pair, as_image
-from brinkline.proofs.maps import Conv, Dense, Scale
+from brinkline.proofs.maps import Dense, Scale
 
 _MOST_RESAMPLED = 4096  # values in one channel
 

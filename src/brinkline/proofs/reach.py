@@ -50,19 +50,19 @@ class Reach:
             return _in_ball(weights.to(self.eps), *ball)[0]
         middle, radius = self._box
         if weights.dtype != radius.dtype:  # the box grows by what float32 can lose in the sums
-            radius = radius + sum_error(weights.shape[1]) * 1.1 * (radius + middle.abs())
+            radius = radius + sum_error(weights.shape[2]) * 1.1 * (radius + middle.abs())
         middle, radius = (forms.align(each.to(weights)) for each in (middle, radius))
         return dot(weights, middle) - dot(weights.abs(), radius)
 
     def lowest_of(self, weights: Tensor) -> Tensor:
         """For one row, and weights shaped (values, forms)."""
-        return self.lowest(Forms(weights[None]))[0]
+        return self.lowest(Forms(weights.T[None]))[0]
 
     def worst(self, weights: Tensor, softness: float) -> Tensor:
         """The changes at which `lowest_of` is met. With `softness`, values that matter less than
         that share of the average stop short of their ends."""
         if self.eps is not None:
-            return _in_ball(weights, self.fall.T, self.rise.T, self.eps.T)[1]
+            return _in_ball(weights.T, self.fall, self.rise, self.eps)[1].T
         middle, radius = (each.T for each in self._box)
         pull = weights * radius
         reaches_end = (softness * pull.abs().mean(0)).clamp_min_(_TINY)
@@ -78,7 +78,7 @@ class Reach:
 
 
 def _in_ball(weights: Tensor, fall: Tensor, rise: Tensor, eps: Tensor) -> tuple[Tensor, ...]:
-    """A lower bound, summed over the last dimension but one, and the change that it is met at.
+    """A lower bound, summed over the last dimension, and the change that it is met at.
 
     The ball is priced into the form, which any price does soundly. The best makes the change as
     long as the radius, and Newton's steps approach it as in `L2.project`.
@@ -86,13 +86,13 @@ def _in_ball(weights: Tensor, fall: Tensor, rise: Tensor, eps: Tensor) -> tuple[
     pull, unit = -weights * eps, eps.clamp_min(_TINY)
     low, high = fall / unit, rise / unit
     squares = pull.square()
-    stretch = squares.sum(-2, keepdim=True).clamp_min_(_TINY).rsqrt_()
+    stretch = squares.sum(-1, keepdim=True).clamp_min_(_TINY).rsqrt_()
     for _ in range(_NEWTON_STEPS):
         wanted = pull * stretch
         change = wanted.clamp(low, high)
-        spare = (1 - change.square().sum(-2, keepdim=True)).clamp_min_(0)
-        free = wanted.eq_(change).mul_(squares).sum(-2, keepdim=True)
+        spare = (1 - change.square().sum(-1, keepdim=True)).clamp_min_(0)
+        free = wanted.eq_(change).mul_(squares).sum(-1, keepdim=True)
         stretch = (stretch.square() + spare / free.clamp_min_(_TINY)).sqrt_()
     change = (pull * stretch).clamp_(low, high)
-    price = (change.square().sum(-2, keepdim=True) - 1) / (2 * stretch)
-    return price.squeeze(-2) - (pull * change).sum(-2), change.mul_(eps)
+    price = (change.square().sum(-1, keepdim=True) - 1) / (2 * stretch)
+    return price.squeeze(-1) - (pull * change).sum(-1), change.mul_(eps)

@@ -139,17 +139,17 @@ def reduce(bounds: Bounds, margins: Forms) -> tuple[Reduced, Objective]:
         outputs[at], start = slice(start, start + len(places)), start + len(places)
 
     def weights_of(at: int, forms: Forms, width: int) -> Tensor:
-        weights = centre.new_zeros(width, forms.weights.shape[2])
+        weights = centre.new_zeros(forms.weights.shape[1], width)
 
         def cross(at: int, forms: Forms) -> Forms:
             node = graph.nodes[at]
             if at in units:
-                weights[outputs[at]] = forms.dense()[0, units[at]]
+                weights[:, outputs[at]] = forms.dense()[0, :, units[at]]
             # A tanh that is left out has an input that cannot change.
             is_on = (bounds.lower[node.sources[0]] >= 0) & (node.activation is RELU)
             return forms.holding(forms.weights * forms.align(is_on.double()))
 
-        weights[:inputs] = graph.walk_back(at, forms, cross, bounds.budget.spend).dense()[0]
+        weights[:, :inputs] = graph.walk_back(at, forms, cross, bounds.budget.spend).dense()[0]
         return weights
 
     layers, ranges = [], []
@@ -163,14 +163,14 @@ def reduce(bounds: Bounds, margins: Forms) -> tuple[Reduced, Objective]:
                 node.activation.bends(*bounds.range_of(source)), source
             )
         ]
-        matrix = torch.cat([weights_of(source, forms, own.start).T for forms in parts])
+        matrix = torch.cat([weights_of(source, forms, own.start) for forms in parts])[: len(places)]
         bias = bounds.centre[source][0, places] - matrix @ centre[: own.start]
         among_units = slice(own.start - inputs, own.stop - inputs)
         layers.append(Layer(own, among_units, node.activation, *pattern_of(matrix), bias[:, None]))
         ranges.append([side[0, places, None] for side in bounds.range_of(source)])
     lower, upper = map(torch.cat, zip(*ranges, strict=True))
-    weights = weights_of(graph.last, margins, len(centre))
-    at_centre = bounds.centre[-1][0] @ margins.weights[0]
+    weights = weights_of(graph.last, margins, len(centre)).T
+    at_centre = margins.weights[0] @ bounds.centre[-1][0]
     return Reduced(layers, bounds.reach, lower, upper), Objective(
         weights, at_centre - centre @ weights
     )

@@ -14,8 +14,9 @@ from torch import Tensor
 from brinkline.proofs import pooling
 from brinkline.proofs.activations import RELU, TANH
 from brinkline.proofs.building import Builder, NoRule, Value
+from brinkline.proofs.convolution import Conv
 from brinkline.proofs.forms import as_image
-from brinkline.proofs.maps import Conv, Dense
+from brinkline.proofs.maps import Dense
 from brinkline.proofs.pooling import larger, pair
 
 # Operations that only move values, and the arguments that hold those. Views need no entry.

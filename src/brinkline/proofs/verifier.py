@@ -17,7 +17,7 @@ from brinkline.proofs.reach import Reach
 from brinkline.proofs.refining import Refiner
 from brinkline.proofs.rounding import allowances
 
-_FORMS_PER_ROW = 64  # a usual number of undecided values in one layer
+_FORMS_PER_ROW = 16  # rows are bounded together only while each can have so many at once
 
 
 class Verifier:
