@@ -66,13 +66,16 @@ def test_every_bound_holds(middle, norm):
         assert torch.allclose(values[-1], net(points), atol=1e-10)
     margins, forms = values[-1] @ DIFFERENCES, Forms(DIFFERENCES.T[None])
     for tighten in (False, True):
-        bounds = Bounds(graph, x, Reach.of(threat, x), Budget(), tighten).row(1, Budget())
+        bounds = Bounds(graph, x[1:], Reach.of(threat, x[1:]), Budget(), tighten)
         for at, seen in enumerate(values):
             assert (seen >= bounds.lower[at] - SLACK).all()
             assert (seen <= bounds.upper[at] + SLACK).all()
         for method in (bounds.lowest_by_interval, bounds.lowest):
             lowest = method(graph.last, forms) + bounds.centre[-1] @ DIFFERENCES
             assert (margins >= lowest - SLACK).all()
+
+    together = Bounds(graph, x, Reach.of(threat, x), Budget(), tighten=True)
+    assert torch.allclose(together.lower[-1][1:], bounds.lower[-1], atol=1e-4)
 
     problem, objective = reduce(bounds, forms)
     variables = problem.variables((points - x[1]).flatten(1).T)

@@ -1,19 +1,26 @@
 """Both ends of the bracket, on one part of the rows: attack, and prove what is left standing."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from brinkline.attacks.descent import Scout
 from brinkline.core.judge import NO_ANSWER, Judge
 from brinkline.evaluation.adaptive import REASSURING, Adaptive
 from brinkline.evaluation.curve import fooled_at
-from brinkline.evaluation.exact_first import SECONDS, ExactFirst
+from brinkline.evaluation.exact_first import SECONDS, ExactFirst, search_among
 from brinkline.evaluation.proving import Prover, tally
 from brinkline.evaluation.setting import Setting
 from brinkline.evaluation.solved import Solved
 from brinkline.proofs.plan import Method, Plan
+from brinkline.search.loop import run
+from brinkline.search.rule import Jobs
+
+_GLANCE = Scout(steps=3, lengths=(1, 1), momentum=0.5)
+_ABOUT_ATTACKS = ("masked-gradient", "query-attack")
 
 
 class Bracket:
@@ -23,8 +30,8 @@ class Bracket:
     word. An exact solver is the quickest attack as well, and so goes before the others.
     """
 
-    def __init__(self, setting: Setting, effort: str, plan: Plan | None, curve: bool) -> None:
-        self.setting, self.curve = setting, curve
+    def __init__(self, setting: Setting, effort: str, plan: Plan | None) -> None:
+        self.setting, self.plan = setting, plan
         self.attack = Adaptive(setting, effort).attack
         has_clock = plan is not None and math.isfinite(plan.seconds)
         self.exact = ExactFirst.of(setting, plan.seconds if plan and has_clock else SECONDS[effort])
@@ -32,22 +39,38 @@ class Bracket:
         self.no_proof = self.prover.reason if self.prover else None
         self.proves = plan is not None and self.no_proof is None
 
-    def __call__(self, judge: Judge) -> dict[str, Tensor]:
+    def attack_first(self, judge: Judge) -> dict[str, Tensor]:
         setting = self.setting
         if self.exact:
-            columns = self.exact.bracket(judge, self.attack)
-            columns["proof"] = columns.pop("proved") * Method.EXACT
+            columns = self._exactly(judge, self.exact)
         else:
             clean, robust = self.attack(judge)
             columns = {"clean_chance": clean, "robust_chance": robust}
         if self.prover and self.proves:
             columns["proof"] = self.prover.prove(judge)
-            columns["robust_chance"] = robust & ~judge.success
+            columns["robust_chance"] = columns["robust_chance"] & ~judge.success
         is_plain = setting.access == "gradients" and not setting.is_random
-        if self.curve and is_plain and not judge.problem.threat.norm.sparse:
+        if self.plan and is_plain and not judge.problem.threat.norm.sparse:
             search = self.exact.break_quickly if self.exact else None
             with judge.stage("smaller radii"):
                 columns["fooled_at"] = fooled_at(judge, len(setting.whole), search)
+        return columns
+
+    def prove_first(self, judge: Judge) -> dict[str, Tensor]:
+        """After a glance for easy breaks, only rows that CROWN leaves open are attacked."""
+        if self.exact:
+            return self._exactly(judge, self.exact)
+        assert self.prover
+        with judge.stage("first steps"):
+            judge.submit_clean()
+            run(_GLANCE, judge, Jobs.on(judge.problem, judge.standing()))
+        proof = self.prover.prove(judge, lambda is_open: search_among(judge, is_open, self.attack))
+        right = judge.clean_answer == judge.problem.goal.label
+        return {"clean_chance": right, "robust_chance": right & ~judge.success, "proof": proof}
+
+    def _exactly(self, judge: Judge, exact: ExactFirst) -> dict[str, Tensor]:
+        columns = exact.bracket(judge, self.attack)
+        columns["proof"] = columns.pop("proved") * Method.EXACT
         return columns
 
     def fields(self, solved: Solved) -> dict[str, Any]:
@@ -66,6 +89,11 @@ class Bracket:
         if self.proves:
             methods = solved.column("proof", torch.full_like(goal.label, Method.NONE))
             fields["proved"], fields["details"]["proofs"] = methods > Method.NONE, tally(methods)
+            if torch.equal(fields["proved"], robust > 0.5):  # no stronger attack could do more
+                findings = [
+                    replace(found, casts_doubt=False) if found.kind in _ABOUT_ATTACKS else found
+                    for found in findings
+                ]
         return fields | {
             "distance": distance.masked_fill(own_target & (distance == 0), torch.inf),
             "findings": findings,

@@ -29,8 +29,8 @@ def certify(
 ) -> Proofs:
     """Prove that no change within `eps` fools the model, with at most `seconds` for each row.
 
-    `method` is the strongest to try: "intervals", "crown", "slopes", "cuts" or "branching". A quick
-    attack goes first, so that no time is spent on rows that are easily broken.
+    `method` is the strongest to try: "intervals", "crown", "slopes", "cuts" or "branching". Rows
+    that CROWN leaves open get a quick attack, so that no time goes to those that it breaks.
     """
     if eps is None:
         raise InputError("certify needs a radius: give eps= (--eps)")
@@ -40,7 +40,7 @@ def certify(
     if name not in METHODS:
         raise InputError(f"unknown proof method {method!r}; choose from {', '.join(METHODS)}")
     with open_setting(model, data, norm, eps, **options) as setting:
-        work = Bracket(setting, "quick", Plan(METHODS[name], float(seconds)), curve=False)
+        work = Bracket(setting, "quick", Plan(METHODS[name], float(seconds)))
         if work.no_proof:
             raise InputError(
                 f"nothing can be proved: {work.no_proof}. evaluate still attacks such a model, "
@@ -48,4 +48,4 @@ def certify(
             )
         if METHODS[name] >= Method.CUTS:
             setting.parts = max(setting.parts, min(len(setting.whole) // _PART_ROWS, _MOST_PARTS))
-        return Proofs(**work.fields(solve(setting, work, seconds=seconds, method=name)))
+        return Proofs(**work.fields(solve(setting, work.prove_first, seconds=seconds, method=name)))

@@ -34,5 +34,7 @@ def evaluate(
         raise InputError("evaluate needs a radius: give eps= (--eps)")
     with open_setting(model, data, norm, eps, **options) as setting:
         effort = effort.lower()
-        work = Bracket(setting, effort, PLANS[effort] if prove else None, curve=bool(prove))
-        return Result(**work.fields(solve(setting, work, effort=effort, prove=bool(prove))))
+        work = Bracket(setting, effort, PLANS[effort] if prove else None)
+        return Result(
+            **work.fields(solve(setting, work.attack_first, effort=effort, prove=bool(prove)))
+        )

@@ -63,8 +63,13 @@ class ExactFirst:
             "as neither proved nor exact" + (", and were attacked as usual." if search else ".")
         )
         self.setting.findings.append(Finding("not-exact", message))
-        if search is None:
-            return
+        if search is not None:
+            search_among(judge, is_open, search)
+
+
+def search_among(judge: Judge, is_open: Tensor, search: Search) -> None:
+    """Runs `search` on just those rows, and hands what it finds to `judge`."""
+    if is_open.any():
         rows = indices(is_open)
         rest = Judge(judge.problem.take(rows))
         search(rest)

@@ -1,6 +1,7 @@
 """Decide once whether a model can be proved, and how far; then prove each part of the rows."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -15,7 +16,6 @@ from brinkline.inputs.borrowing import on_device
 from brinkline.inputs.classifier import Classifier
 from brinkline.proofs.budget import Budget, Spent
 from brinkline.proofs.graph import TooLarge, Unprovable
-from brinkline.proofs.margins import Margins
 from brinkline.proofs.network import read_network
 from brinkline.proofs.plan import Method, Plan
 from brinkline.proofs.reach import Reach
@@ -24,8 +24,10 @@ from brinkline.proofs.verifier import Verifier
 # A processor core does some 2e10 of these products a second.
 PLANS = {
     "quick": Plan(Method.CROWN, room=1 << 22, crown_work=5e8),
-    "standard": Plan(Method.SLOPES, room=1 << 23, crown_work=1.5e9, work=2e9, most_needed=0.2),
-    "thorough": Plan(Method.BRANCHING, crown_work=5e10, work=1e11),
+    "standard": Plan(
+        Method.SLOPES, room=1 << 23, crown_work=1.5e9, work=2e9, mean_work=1.5e7, patience=4
+    ),
+    "thorough": Plan(Method.BRANCHING, crown_work=5e10, work=1e11, patience=16),
 }
 _VACUOUS = 10  # intervals that miss by this many times the spread of the scores prove nothing
 
@@ -46,11 +48,20 @@ class Prover:
         if self.reason:
             self.findings.append(Finding("no-proof", f"No proof was tried: {self.reason}."))
 
-    def prove(self, judge: Judge) -> Tensor:
-        """Each row's `Method`. Counterexamples that turn up go to the judge."""
+    def prove(self, judge: Judge, between: Callable[[Tensor], None] | None = None) -> Tensor:
+        """Each row's `Method`. Counterexamples that turn up go to the judge.
+
+        `between` is told which rows the cheap methods left, before the dear ones start on them.
+        """
         assert self.verifier
         with judge.stage("proofs"):
-            return self.verifier.prove(judge)
+            progress = self.verifier.bound(judge)
+        if between is not None:
+            between((progress.method <= Method.NONE) & ~judge.success)
+        with judge.stage("proofs"):
+            self.verifier.refine(judge, progress)
+        gave_up = progress.method == Method.OUT_OF_BUDGET
+        return progress.method.masked_fill(gave_up & judge.success, Method.NONE)
 
     def _prepare(self, setting: Setting, plan: Plan) -> Verifier:
         classifier = _open_to_view(setting)
@@ -99,9 +110,8 @@ def _open_to_view(setting: Setting) -> Classifier:
 def _affords_crown(verifier: Verifier, row: Problem, scores: Tensor) -> bool:
     if math.isinf(verifier.plan.crown_work):
         return True
-    margins = Margins.of(verifier.network.by_logit(row.goal.wanted))
     try:
-        verifier.by_crown(row, scores, margins, Budget(verifier.plan.crown_work))
+        verifier.by_crown(row, scores, verifier.margins_of(row), Budget(verifier.plan.crown_work))
     except Spent:
         return False
     return True

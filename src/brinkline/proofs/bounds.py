@@ -5,7 +5,6 @@ is moved outwards by the worst that its rounding can do (Higham 2002, section 3.
 changes from the clean row, not values, so that worst is a tiny share of a range.
 """
 
-import copy
 from collections.abc import Callable, Iterator
 
 import torch
@@ -17,7 +16,7 @@ from brinkline.proofs.graph import INPUT, Graph, Node
 from brinkline.proofs.maps import Scale
 from brinkline.proofs.reach import Reach
 
-CACHED_VALUES = 1 << 19  # weights carried at once, so that they stay in a processor's cache
+CACHED_VALUES = 1 << 20  # weights carried at once, so that they stay in a processor's cache
 _LEAST_FORMS = 16
 # Past these, float32's rounding would cost too much, or its underflow could matter.
 _LONGEST_SUM, _LARGEST_RANGE = 1 << 15, 1e15
@@ -62,14 +61,6 @@ class Bounds:
 
     def range_of(self, at: int) -> tuple[Tensor, Tensor]:
         return self.lower[at], self.upper[at]
-
-    def row(self, at: int, budget: Budget) -> "Bounds":
-        one, rows = copy.copy(self), slice(at, at + 1)
-        one.reach, one.budget, one._crossings = self.reach.take(rows), budget, {}
-        one.centre, one.lower, one.upper = (
-            [each[rows] for each in values] for values in (self.centre, self.lower, self.upper)
-        )
-        return one
 
     def lowest(self, start: int, forms: Forms) -> Tensor:
         """A lower bound on the change in each form over node `start`, shaped (rows, forms)."""

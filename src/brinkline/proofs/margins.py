@@ -41,6 +41,12 @@ class Margins(Rows):
     def proved(self) -> Tensor:
         return ~self.open_rivals.any(1)
 
+    def needed(self, logits: Tensor) -> Tensor:
+        """Per row, the share of the way from its bound to its clean margin that a proof needs."""
+        short = -self.spare.amax(1).clamp_max(0)
+        clean = (self.between(logits) - self.allowance).amax(1).clamp_min(0)
+        return (short / (short + clean)).nan_to_num(1).masked_fill(~self.open_rivals, 0).amax(1)
+
     def between(self, scores: Tensor, sign: float = -1) -> Tensor:
         """Each pair's defender's score, plus `sign` times its rival's."""
         first, second = (scores.gather(1, at.flatten(1)) for at in (self.defender, self.rival))

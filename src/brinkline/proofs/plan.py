@@ -24,6 +24,7 @@ class Plan:
     seconds: float = math.inf  # for each row
     room: int = 1 << 26  # for the graph's values and weights
     crown_work: float = math.inf  # on a trial row, in products; past it only intervals are tried
-    work: float = math.inf  # for each row after CROWN, in products
-    # A row is left after CROWN if it needs more than this share of the way to its clean margin.
-    most_needed: float = 1
+    # For the rows that CROWN leaves open:
+    work: float = math.inf  # the most for one
+    mean_work: float = math.inf  # the most for all, divided by the number of rows in the part
+    patience: float = math.inf  # failures, one after another, that end the attempt

@@ -1,6 +1,5 @@
 """The changes that a threat model allows, and the lowest that a linear form gets on them."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -37,11 +36,9 @@ class Reach:
             fall.flatten(1), rise.flatten(1), None if threat.norm is LINF else eps.flatten(1)
         )
 
-    def take(self, rows: Tensor | slice) -> "Reach":
-        return self._mapped(lambda each: each[rows])
-
     def in_float32(self) -> "Reach":
-        return self._mapped(Tensor.float)
+        eps = None if self.eps is None else self.eps.float()
+        return Reach(self.fall.float(), self.rise.float(), eps)
 
     def lowest(self, forms: Forms) -> Tensor:
         weights = forms.weights
@@ -71,10 +68,6 @@ class Reach:
     @cached_property
     def _box(self) -> tuple[Tensor, Tensor]:
         return (self.rise + self.fall) / 2, (self.rise - self.fall) / 2
-
-    def _mapped(self, change: Callable[[Tensor], Tensor]) -> "Reach":
-        eps = None if self.eps is None else change(self.eps)
-        return Reach(change(self.fall), change(self.rise), eps)
 
 
 def _in_ball(weights: Tensor, fall: Tensor, rise: Tensor, eps: Tensor) -> tuple[Tensor, ...]:

@@ -11,7 +11,7 @@ from brinkline.proofs.branching import Branching
 from brinkline.proofs.climbing import Climber, Pace, tightened
 from brinkline.proofs.dual import BLEND, Domains
 from brinkline.proofs.margins import Margins
-from brinkline.proofs.plan import Method, Plan
+from brinkline.proofs.plan import Method
 from brinkline.proofs.reduced import Objective, Reduced, can_reduce, reduce
 
 _SLOPES, _RANGES, _CUTS = Pace(15, 0.4), Pace(8, 0.4), Pace(40, 0.2, 0.4)
@@ -19,30 +19,29 @@ _FEW_UNITS, _MANY_UNITS = 100, 600  # in a layer whose ranges are tightened earl
 
 
 class Refiner:
-    def __init__(self, judge: Judge, row: Tensor, bounds: Bounds, plan: Plan) -> None:
-        self.judge, self.row, self.bounds, self.plan = judge, row, bounds, plan
+    def __init__(self, judge: Judge, row: Tensor, bounds: Bounds, strongest: Method) -> None:
+        self.judge, self.row, self.bounds, self.strongest = judge, row, bounds, strongest
         self.budget = bounds.budget
 
     def prove(self, margins: Margins) -> Method:
         spare, defenders = margins.spare[0].max(0)
         rivals = indices(~(spare > 0))
         pairs = defenders[rivals] * len(spare) + rivals
-        clean = margins.between(self.bounds.centre[-1]).flatten()[pairs]
-        allowance = margins.allowance.flatten()[pairs]
-        needed = -spare[rivals] / (clean - allowance - spare[rivals])
-        if not (needed < self.plan.most_needed).all() or not can_reduce(self.bounds):
+        if len(pairs) == 0:
+            return Method.CROWN
+        if not can_reduce(self.bounds):
             return Method.NONE
         problem, objective = reduce(
             self.bounds, margins.forms(pairs[None], self.bounds.graph.nodes[-1].size)
         )
-        objective.bias -= allowance
+        objective.bias -= margins.allowance.flatten()[pairs]
         problem = tightened(problem, self.budget, _RANGES, _FEW_UNITS)
         climber, domains = Climber(problem, self.budget), Domains.whole(problem, len(pairs))
         worst = climber.climb(objective, domains, _SLOPES).point(0).variables[: problem.inputs]
         lowest = climber.confirm(objective, domains)
         if (lowest > 0).all():
             return Method.SLOPES
-        if self._refute(problem, objective, worst) or self.plan.strongest < Method.CUTS:
+        if self._refute(problem, objective, worst) or self.strongest < Method.CUTS:
             return Method.NONE
         return self._one_by_one(problem, objective, domains, lowest)
 
@@ -59,7 +58,7 @@ class Refiner:
             climber.climb(margin, root, _CUTS)
             if climber.confirm(margin, root) > 0:
                 continue
-            if self.plan.strongest < Method.BRANCHING:
+            if self.strongest < Method.BRANCHING:
                 return Method.NONE
             if not is_tight:
                 problem, is_tight = tightened(problem, self.budget, _RANGES, _MANY_UNITS), True
