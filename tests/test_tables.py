@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.compose import make_column_transformer
-from sklearn.ensemble import RandomForestClassifier
+from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
@@ -154,3 +154,13 @@ def test_admitted_points_are_allowed_and_stay(norm, seed, eps, wide):
         assert threat.allows(origin, each).all()
     assert torch.equal(threat.admit(origin, admitted)[:, :3], admitted[:, :3])
     assert not threat.allows(origin, origin + 0.1).any()
+
+
+def test_histogram_boosting_keeps_its_own_categories():
+    table = LOANS.drop(columns="note").astype({"town": "category"})
+    model = HistGradientBoostingClassifier(max_iter=3, categorical_features=["town"])
+    found = bl.attack(model.fit(table, GRANTED), (table, GRANTED), "square", eps="50%", queries=30)
+    age, income, _ = found.adversarial.numpy().T
+    fooled = model.predict(table.assign(age=age, income=income)) != GRANTED
+    assert fooled.tolist() == found.success.tolist()
+    assert found.success_rate > 0.5

@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -18,12 +17,14 @@ from brinkline.inputs.estimators.adapter import Estimator
 from brinkline.inputs.estimators.pipeline import Preparation
 from brinkline.inputs.estimators.structure import Linear, Trees
 from brinkline.proofs.structured.linear import LinearScores
-from brinkline.proofs.structured.room import PRECISION, Answer, Question, Room
+from brinkline.proofs.structured.room import PRECISION, Question, Room
 from brinkline.proofs.structured.spaces import ByColumn, ByProjection
 from brinkline.proofs.structured.trees import TreeSolver
 
 _POWERS = {"linf": math.inf, "l2": 2, "l1": 1, "l0": 0}
 _PATIENCE = 1.0  # seconds between two calls of the judge, each of which is dear
+
+Solver = LinearScores | TreeSolver
 
 
 def exact_solver(classifier: Classifier) -> "Exact | None":
@@ -40,7 +41,7 @@ class Exact:
         assert model.structure is not None
         self.classifier, self.structure = classifier, model.structure
         self._own_preparation = model.preparation
-        self._ready: tuple[Preparation, Callable[[Question], Answer]] | None = None
+        self._ready: tuple[Preparation, Solver] | None = None
 
     def settle(self, judge: Judge, seconds: float) -> Tensor:
         """Breaks the rows that can be broken. Says for which rows it is proved that none can."""
@@ -60,19 +61,22 @@ class Exact:
         floors = problem.x.new_full((len(problem),), -1)
         if problem.threat.norm.name not in _POWERS and problem.x.ndim > 3:
             return floors
-        preparation, answer = self._prepared(problem)
+        preparation, solver = self._prepared(problem)
         rooms, wanted = _rooms(problem), problem.goal.wanted.cpu().numpy()
         prepared = preparation(_flat(problem.x))
         if not _agrees(self.structure, prepared, judge.clean_answer.cpu().numpy()):
             return floors
+        is_open, radius = ~judge.success.cpu().numpy(), _radius(problem)
+        if isinstance(solver, LinearScores):
+            is_safe = solver.out_of_reach(rooms, prepared, wanted, radius)
+            floors[torch.from_numpy(is_safe)] = radius
+            is_open &= ~is_safe
         waiting: list[tuple[int, np.ndarray]] = []
-        last_call, radius = time.monotonic(), _radius(problem)
-        for row in judge.standing().tolist():
+        last_call, nearest = time.monotonic(), problem.threat.eps is None
+        for row in np.flatnonzero(is_open).tolist():
             deadline = min(time.monotonic() + seconds, problem.model.meter.deadline)
-            fools, nearest = partial(_fools, judge, row), problem.threat.eps is None
-            found = answer(
-                Question(rooms[row], prepared[row], wanted[row], radius, nearest, deadline, fools)
-            )
+            about = rooms.row(row), prepared[row], wanted[row], radius, nearest
+            found = solver.answer(Question(*about, deadline, partial(_fools, judge, row)))
             floors[row] = found.floor
             waiting += [(row, point) for point in found.points]
             if time.monotonic() > last_call + _PATIENCE:
@@ -81,7 +85,7 @@ class Exact:
         _submit(judge, waiting)
         return floors
 
-    def _prepared(self, problem: Problem) -> tuple[Preparation, Callable[[Question], Answer]]:
+    def _prepared(self, problem: Problem) -> tuple[Preparation, Solver]:
         if self._ready is None:
             given = {"mean": self.classifier.mean, "std": self.classifier.std}
             normalisation = {k: _per_feature(v, problem) for k, v in given.items() if v is not None}
@@ -90,15 +94,13 @@ class Exact:
         return self._ready
 
 
-def _solver(
-    structure: Linear | Trees, preparation: Preparation, problem: Problem
-) -> Callable[[Question], Answer]:
+def _solver(structure: Linear | Trees, preparation: Preparation, problem: Problem) -> Solver:
     if isinstance(structure, Linear):
-        return LinearScores(structure, preparation).answer
+        return LinearScores(structure, preparation)
     if structure.duels is None and preparation.shape.columnwise:
         levels = _per_feature(problem.threat.levels, problem)
-        return TreeSolver(ByColumn(structure, preparation, levels)).answer
-    return TreeSolver(ByProjection(structure, preparation)).answer
+        return TreeSolver(ByColumn(structure, preparation, levels))
+    return TreeSolver(ByProjection(structure, preparation))
 
 
 def _agrees(structure: Linear | Trees, prepared: np.ndarray, answers: np.ndarray) -> bool:
@@ -114,7 +116,7 @@ def _radius(problem: Problem) -> float:
     return math.inf if eps is None else float(eps) if problem.threat.norm.counts else 1.0
 
 
-def _rooms(problem: Problem) -> list[Room]:
+def _rooms(problem: Problem) -> Room:
     threat, x = problem.threat, problem.x
     region = threat.around(x)
     low, high, unit = region.lower, region.upper, np.ones(x[0].numel())
@@ -124,8 +126,7 @@ def _rooms(problem: Problem) -> list[Room]:
         low, high = (side.where(threat.eps > 0, x) for side in (low, high))
         unit = _per_feature(threat.eps.where(threat.eps > 0, 1), problem)
     levels, power = _per_feature(threat.levels, problem), _POWERS.get(threat.norm.name, 0)
-    boxes = zip(*map(_flat, (x, low, high)), strict=True)
-    return [Room(origin, low, high, unit, levels, power) for origin, low, high in boxes]
+    return Room(_flat(x), _flat(low), _flat(high), unit, levels, power)
 
 
 def _flat(rows: Tensor) -> np.ndarray:

@@ -14,6 +14,7 @@ from brinkline.proofs.structured.room import COVER, Answer, Question, Room
 _ROUNDING = 1e-11  # of the terms of a sum: far more than float64 loses on the way
 # How far past the boundary an example goes, in that unit. The first survives float32.
 _DEPTHS = (1e5, 1e3, 2)
+_FAR = 1e150  # stands in for a missing bound, where 0 times inf would be NaN
 
 
 @dataclass(frozen=True)
@@ -43,9 +44,27 @@ class LinearScores:
         self.terms = abs(preparation.slope) @ abs(linear.weight.T), abs(linear.weight.T)
 
     def at(self, question: Question) -> Affine:
-        x, z = question.room.origin, question.prepared
+        return self._at(question.room.origin, question.prepared)
+
+    def _at(self, x: np.ndarray, z: np.ndarray) -> Affine:
         terms = abs(x) @ self.terms[0] + abs(z) @ self.terms[1] + abs(self.linear.bias)
         return Affine(self.pulls, self.linear.scores(z), _ROUNDING * terms + 1e-300)
+
+    def out_of_reach(
+        self, rooms: Room, prepared: np.ndarray, wanted: np.ndarray, radius: float
+    ) -> np.ndarray:
+        """For many rows at once: the box alone, or the ball alone, keeps one class in the lead."""
+        scores, box = self._at(rooms.origin, prepared), rooms.within(radius)
+        rise, fall = (box.high - box.origin).clip(0, _FAR), (box.origin - box.low).clip(0, _FAR)
+        leader = np.where(wanted, -np.inf, scores.at_row).argmax(1)
+        most = scores.at_row + scores.noise
+        for one in np.unique(leader):
+            rows, pulls = leader == one, self.pulls - self.pulls[one]
+            gain = rise[rows] @ pulls.clip(0).T - fall[rows] @ pulls.clip(None, 0).T
+            if rooms.power and radius < math.inf:
+                gain = np.minimum(gain, radius * rooms.slopes(pulls))
+            most[rows] += COVER * gain - (scores.at_row - scores.noise)[rows, one, None]
+        return ((most < 0) | ~wanted).all(1)  # type: ignore[no-any-return]
 
     def answer(self, question: Question) -> Answer:
         """Taking the scores as those of the classes."""

@@ -20,6 +20,10 @@ class Room:
     levels: np.ndarray  # as in `Grid`
     power: float  # of the norm: 0, 1, 2 or inf
 
+    def row(self, place: int) -> "Room":
+        """One of a batch. Only `within` and `slopes` work on the batch itself."""
+        return replace(self, origin=self.origin[place], low=self.low[place], high=self.high[place])
+
     def costs(self, change: np.ndarray, features: np.ndarray | slice = slice(None)) -> np.ndarray:
         """What adds up to `budget` over the features. In Linf only the largest counts."""
         size: np.ndarray = abs(change) / self.unit[features]
@@ -49,6 +53,8 @@ class Room:
         return replace(self, low=np.maximum(self.low, low), high=np.minimum(self.high, high))
 
     def nearest(self, point: np.ndarray) -> np.ndarray:
+        if not self.levels.any():
+            return point
         steps = self.levels.clip(1)
         return np.where(self.levels > 0, np.round(point * steps) / steps, point)
 
