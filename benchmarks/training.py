@@ -2,8 +2,8 @@
 
 Usage: python benchmarks/training.py TRAIN.npz TEST.npz --eps 0.3 --out DIR
 
-Times are the CPU time of this process on one thread. ART gets a multiple of brinkline's time, and
-with it brinkline's one-cycle rate and radius ramp, stretched over that time, unless --plain-art.
+Times are the CPU time of this process on one thread. ART gets a multiple of brinkline's time, Adam,
+and brinkline's one-cycle rate and radius ramp, stretched over that time, unless --plain-art.
 """
 
 import argparse
@@ -84,6 +84,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=1000, help="test rows to attack")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--art-times", type=float, default=3.2, help="ART's multiple of our time")
+    parser.add_argument("--art-seconds", type=float, help="ART's time, in place of a multiple")
     parser.add_argument("--art-steps", type=int, nargs="*", default=[7])
     parser.add_argument("--plain-art", action="store_true", help="a constant rate and radius")
     parser.add_argument("--out", type=Path, help="keep brinkline's models in a new folder here")
@@ -108,7 +109,7 @@ def main() -> None:
             times.append(time.process_time() - started)
             report(f"brinkline, seed {seed}", net, times[-1])
     for steps in given.art_steps:
-        seconds = given.art_times * max(times)
+        seconds = given.art_seconds or given.art_times * max(times)
         net, batches = by_art(x, y, given.eps, steps, seconds, not given.plain_art)
         report(f"ART, {steps} steps, stopped after {batches:,} batches", net, seconds)
 

@@ -31,6 +31,7 @@ GAMMA = 112 / 784  # the share of pixels that the defence's authors let JSMA cha
 class Size:
     temperatures: tuple[int, ...]  # the last is attacked in every way
     rows: int
+    evaluated: int  # rows for `evaluate`
     training: dict[str, Any]
     lbfgs: tuple[int, int]  # steps and searches
     limits: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -40,11 +41,11 @@ _PAPERS_NET = partial(cw_networks.build, cw_networks.MNIST, torch.zeros(1, 28, 2
 _QUICK_LIMITS = {"cw-l0": {"steps": 10, "searches": 3}, "lbfgs": {"steps": 3, "tolerance": 0.9}}
 SIZES = {
     "quick": Size(
-        (1, 100), 2, {"epochs": 4, "batch_size": 32, "rate": 0.03}, (5, 2), _QUICK_LIMITS
+        (1, 100), 2, 20, {"epochs": 4, "batch_size": 32, "rate": 0.03}, (5, 2), _QUICK_LIMITS
     ),
-    "reduced": Size((1, 10, 40, 100), 100, {}, (30, 4)),
+    "reduced": Size((1, 10, 40, 100), 50, 1000, {}, (30, 4)),
     "full": Size(
-        (1, *range(5, 101, 5)), 1000, {"epochs": 50, "architecture": _PAPERS_NET}, (1000, 9)
+        (1, *range(5, 101, 5)), 1000, 10_000, {"epochs": 50, "architecture": _PAPERS_NET}, (1000, 9)
     ),
 }
 
@@ -116,7 +117,7 @@ def reproduce(train: Data, test: Data, size: Size, out: Path) -> None:
     hottest = distilled[size.temperatures[-1]]
     show(f"Attacks: {size.rows} rows", attacks(plain, hottest, size))
     show("Temperature", temperatures(distilled, size.rows, out / "temperature.png"))
-    result = bl.evaluate(hottest.network, test, eps=EPS, limit=10 * size.rows)
+    result = bl.evaluate(hottest.network, test, eps=EPS, limit=size.evaluated, prove=False)
     print(f"\n`evaluate` at {EPS} leaves {result.robust_accuracy:.1%} of {len(result)} rows.")
     for finding in result.findings:
         print(f"- {finding.kind}: {finding.message}")

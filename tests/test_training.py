@@ -19,6 +19,7 @@ from brinkline.core.threat import Threat
 from brinkline.defences import PCA, MedianFilter, fitting
 from brinkline.training.collapse import Watch
 from brinkline.training.examples import Memory
+from brinkline.training.muon import orthogonalised
 from brinkline.training.train import TrainingWarning
 
 
@@ -322,6 +323,15 @@ def test_the_median_is_scipys(size, height, seed):
     x = torch.rand(2, 2, height, 6, generator=torch.Generator().manual_seed(seed))
     expected = ndimage.median_filter(x.numpy(), (1, 1, size, size), mode="nearest")
     assert np.array_equal(MedianFilter(size)(x).numpy(), expected)
+
+
+@pytest.mark.parametrize("shape", [(5, 12), (12, 5)])
+def test_muons_step_keeps_the_singular_vectors_and_levels_the_values(shape):
+    matrix = 1e-3 * torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    left, _, right = torch.linalg.svd(matrix, full_matrices=False)
+    seen = left.T @ orthogonalised(matrix) @ right.T
+    torch.testing.assert_close(seen, seen.diag().diag(), atol=1e-4, rtol=0)
+    assert ((seen.diag() - 1).abs() < 0.35).all()
 
 
 def test_pca_loses_only_the_variance_of_the_dropped_components():

@@ -10,10 +10,11 @@ from torch import Tensor, nn
 
 from brinkline.core.errors import InputError
 from brinkline.core.threat import Threat
-from brinkline.defences.fitting import Step
+from brinkline.defences.fitting import Step, adam
 from brinkline.training.collapse import Collapse, Watch
 from brinkline.training.examples import Divergence, Memory, Strides, divergence, examples, scaled
 from brinkline.training.job import Job
+from brinkline.training.muon import muon
 
 # The full radius from the first step can drive a net to one constant answer.
 RAMP = 0.3
@@ -94,7 +95,10 @@ def _pgd(trainee: _Trainee, steps: int | None = None, carry: bool = True) -> Non
             memory.keep(step.rows, moved - x, threat)
         return F.cross_entropy(trainee.logits(moved), y)
 
-    job.fit(trainee.network, loss, carried={"changes": memory.codes})
+    # Muon's long steps could wreck a net that comes with weights, or with layers of other kinds.
+    optimiser, epochs = (adam, 8) if job.blueprint.name in (None, "mlp") else (muon, 4)
+    carried = {"changes": memory.codes}
+    job.fit(trainee.network, loss, usual_epochs=epochs, optimiser=optimiser, carried=carried)
 
 
 def _fgsm(trainee: _Trainee) -> None:

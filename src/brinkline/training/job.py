@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from brinkline.core import randomness
 from brinkline.core.errors import InputError
 from brinkline.core.threat import Threat
-from brinkline.defences.fitting import Loss, Step, adam, fit
+from brinkline.defences.fitting import Loss, NewOptimiser, Step, adam, fit
 from brinkline.inputs.borrowing import own_process_state
 from brinkline.inputs.outputs import unwrap
 from brinkline.training.blueprint import Blueprint
@@ -76,6 +76,7 @@ class Job:
         *,
         stage: str = "Training",
         usual_epochs: int = 5,
+        optimiser: Callable[[float], NewOptimiser] = adam,
         carried: Mapping[str, Tensor] | None = None,
     ) -> nn.Module:
         """One stage, with its own seed and checkpoint. By default, cross-entropy on all rows."""
@@ -96,7 +97,7 @@ class Job:
             loss or partial(self._cross_entropy, network),
             epochs=self.epochs or max(usual_epochs, wanted),
             batch_size=self.batch_size,
-            optimiser=adam(self.rate),
+            optimiser=optimiser(self.rate),
             seed=self._seed(self._stages),
             progress=report,
             checkpoint=self.checkpoints and self.checkpoints / f"{self._stages}.safetensors",
