@@ -11,9 +11,10 @@ from brinkline.evaluation.distance import distance
 from brinkline.evaluation.evaluate import evaluate
 from brinkline.evaluation.named import attack
 from brinkline.evaluation.record import VERSION
-from brinkline.evaluation.results import Distances, Found, Proofs, Result, Risk, load
+from brinkline.evaluation.results import Distances, Found, Proofs, Radii, Result, Risk, load
 from brinkline.evaluation.risk import risk
 from brinkline.evaluation.signs import warning_signs
+from brinkline.evaluation.smoothed import certify_smoothed, predict_smoothed
 from brinkline.inputs.rejection import RejectBelow
 from brinkline.inputs.remote import RemoteModel
 from brinkline.training.folder import load_model
@@ -29,6 +30,7 @@ __all__ = [
     "Found",
     "InputError",
     "Proofs",
+    "Radii",
     "RejectBelow",
     "RemoteModel",
     "Reparameterised",
@@ -38,12 +40,14 @@ __all__ = [
     "attack",
     "binarization_test",
     "certify",
+    "certify_smoothed",
     "compare",
     "defences",
     "distance",
     "evaluate",
     "load",
     "load_model",
+    "predict_smoothed",
     "risk",
     "train",
     "warning_signs",

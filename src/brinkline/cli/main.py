@@ -18,6 +18,7 @@ from brinkline.cli.gate import Status
 from brinkline.cli.report import report
 from brinkline.cli.risk import risk
 from brinkline.cli.running import typed_command
+from brinkline.cli.smooth import smooth
 from brinkline.cli.train import train
 from brinkline.core.errors import InputError
 
@@ -33,6 +34,7 @@ _WITH_OWN_OPTIONS = {"allow_extra_args": True, "ignore_unknown_options": True}
 app.command()(demo)
 app.command()(evaluate)
 app.command()(certify)
+app.command()(smooth)
 app.command()(distance)
 app.command(context_settings=_WITH_OWN_OPTIONS)(attack)
 app.command(context_settings=_WITH_OWN_OPTIONS)(train)

@@ -287,13 +287,51 @@ class Risk(Stored):
         return {name: getattr(self, name) for name in names}
 
 
-_KINDS: dict[str, type[Result | Found | Risk]] = {
-    cls.kind: cls for cls in (Result, Proofs, Found, Distances, Risk)
+@dataclass(repr=False, eq=False)
+class Radii(Stored):
+    """Randomized smoothing. `answer` is the smoothed classifier's, and -1 where it abstains."""
+
+    radius: Tensor  # in L2: within it the answer, right or wrong, cannot change
+    kind = "smoothing"
+
+    @property
+    def sigma(self) -> float:
+        return float(self.details["settings"]["sigma"])
+
+    @property
+    def abstained(self) -> Tensor:
+        return self.radius == 0
+
+    @property
+    def correct(self) -> Tensor:
+        assert self.answer is not None
+        return self.answer == self.labels
+
+    @property
+    def abstention_rate(self) -> float:
+        return _share(self.abstained)
+
+    @property
+    def mean_radius(self) -> float:
+        """Over all rows, with 0 for those that are not answered rightly."""
+        return _share(self.radius * self.correct)
+
+    def accuracy_at(self, radius: float) -> float:
+        """The share of rows on which the smoothed classifier is certified right within `radius`."""
+        return _share(self.correct & (self.radius > radius))
+
+    def figures(self) -> dict[str, Any]:
+        rates = {name: getattr(self, name) for name in ("abstention_rate", "mean_radius")}
+        return {"smoothed_accuracy": self.accuracy_at(0), **rates}
+
+
+_KINDS: dict[str, type[Result | Found | Risk | Radii]] = {
+    cls.kind: cls for cls in (Result, Proofs, Found, Distances, Risk, Radii)
 }
 _DETAILS = ("threat", "mean", "std", "seed", "settings", "device", "versions", "fingerprints")
 
 
-def load(folder: str | PathLike[str]) -> Result | Found | Risk:
+def load(folder: str | PathLike[str]) -> Result | Found | Risk | Radii:
     """Read back what `save` wrote."""
     summary, arrays = storage.read(folder)
     try:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from brinkline.evaluation.results import Distances, Result, Risk, Stored
+from brinkline.evaluation.results import Distances, Radii, Result, Risk, Stored
 from brinkline.report import words
 
 _POINTS = 400  # finer than a screen shows
@@ -39,6 +39,8 @@ def chart(result: Stored) -> Chart | None:
         return None
     if isinstance(result, Risk):
         return _risks(result)
+    if isinstance(result, Radii):
+        return _certified(result)
     return _accuracies(result) if isinstance(result, Result) else _falls(result)
 
 
@@ -80,6 +82,16 @@ def _falls(result: Stored) -> Chart | None:
         note += " The attack aimed at the full radius, so it says little about smaller ones."
     line = Line("open", _STANDING, _path(_points(radii / reach, shares), _STEP))
     return Chart(title, note, f"Radius, in {words.norm_name(result)}", _ticks(reach), [line])
+
+
+def _certified(result: Radii) -> Chart | None:
+    if (reach := float((result.radius * result.correct).max())) == 0:
+        return None
+    radii = np.linspace(0, reach, _POINTS + 1)
+    points = _points(radii / reach, [result.accuracy_at(radius) for radius in radii])
+    line = Line("proved", "Smoothed classifier (lower bound)", _path(points, _LINE))
+    note = "The number of draws limits how large a radius can be certified."
+    return Chart("Certified accuracy against radius", note, "Radius, in L2", _ticks(reach), [line])
 
 
 def _risks(result: Risk) -> Chart:

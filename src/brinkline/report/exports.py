@@ -7,7 +7,7 @@ import re
 
 from torch import Tensor
 
-from brinkline.evaluation.results import Stored
+from brinkline.evaluation.results import Radii, Stored
 from brinkline.report import verdict, words
 from brinkline.report.outcomes import outcomes, tallies
 
@@ -46,6 +46,7 @@ def as_csv(result: Stored) -> str:
         "answer": _classes(result, result.answer),
         "outcome": fates,
         "distance": [size if math.isfinite(size) else "" for size in result.distance.tolist()],
+        "certified_radius": result.radius.tolist() if isinstance(result, Radii) else None,
     }
     held = {name: column for name, column in columns.items() if column}
     text = io.StringIO()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from brinkline.evaluation.results import Result, Risk, Stored
+from brinkline.evaluation.results import Radii, Result, Risk, Stored
 from brinkline.report.words import class_name
 
 
@@ -56,6 +56,13 @@ def _rules(result: Stored) -> list[_Rule]:
             *[("proved", "Proved", proved, result.certified)] * (result.proved is not None),
             unreached,
             ("open", "Not broken", unknown, every),
+        ]
+    if isinstance(result, Radii):
+        return [
+            unreached,
+            ("rejected", "Abstained", "The vote gave no answer.", result.abstained),
+            ("given", "Wrong", "The smoothed classifier errs with no attack.", ~result.correct),
+            ("proved", "Certified", "The smoothed classifier is right within a radius.", every),
         ]
     if isinstance(result, Risk):
         erred = result.accepted & ~result.right

@@ -16,6 +16,7 @@ _PAGE_EXAMPLES, _NOTEBOOK_EXAMPLES = 12, 4
 _TITLES = {
     "evaluation": "Robustness evaluation",
     "certify": "Robustness proofs",
+    "smoothing": "Randomized smoothing",
     "attack": "Attack",
     "distance": "Smallest changes",
     "risk": "Rejection risk",

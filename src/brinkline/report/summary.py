@@ -2,10 +2,11 @@
 
 import textwrap
 
-from brinkline.evaluation.results import Distances, Found, Result, Risk, Stored
+from brinkline.evaluation.results import Distances, Found, Radii, Result, Risk, Stored
 from brinkline.report import words
 from brinkline.report.columns import changed_columns
 from brinkline.report.risk import risk_lines
+from brinkline.report.smoothing import smoothing_lines
 from brinkline.report.verdict import statement
 from brinkline.report.words import percent
 
@@ -27,6 +28,8 @@ def summary(result: Stored, width: int | None = None) -> str:
         lines += _distances(result)
     if isinstance(result, Risk):
         lines += risk_lines(result)
+    if isinstance(result, Radii):
+        lines += smoothing_lines(result)
     lines += [*_columns(result), ("Cost", words.cost_in_words(result))]
     lines += [("Warning" if f.casts_doubt else "Note", f.message) for f in result.findings]
     if not result.finished:

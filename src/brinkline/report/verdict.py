@@ -3,8 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from brinkline.evaluation.results import Distances, Found, Result, Risk, Stored
+from brinkline.evaluation.results import Distances, Found, Radii, Result, Risk, Stored
 from brinkline.report import words
+from brinkline.report.smoothing import smoothing_scope, smoothing_statement
 from brinkline.report.words import amount, counted, percent
 
 
@@ -30,6 +31,8 @@ def statement(result: Stored) -> str:
     if isinstance(result, Result):
         is_plain = len(result) == 1 and result.robust_accuracy in (0, 1) and result.correct.all()
         return _single(result) if is_plain else _bracket(result)
+    if isinstance(result, Radii):
+        return smoothing_statement(result)
     if isinstance(result, Risk):
         return (
             f"the model accepts a wrong answer on {percent(result.adversarial_risk)} of "
@@ -80,6 +83,8 @@ def _single(result: Stored) -> str:
 
 def scope(result: Stored) -> str:
     """What the attacker was allowed, in words that need no norm."""
+    if isinstance(result, Radii):
+        return smoothing_scope(result)
     threat = result.details["threat"]
     eps, norm = threat["eps"], threat["norm"]
     if eps is None:
@@ -103,6 +108,12 @@ def scope(result: Stored) -> str:
 def figures(result: Stored) -> list[Figure]:
     if isinstance(result, Result):
         return _accuracies(result)
+    if isinstance(result, Radii):
+        return [
+            Figure("Smoothed accuracy", percent(result.accuracy_at(0)), "With no attack"),
+            Figure("Abstains", percent(result.abstention_rate), "The vote was too close"),
+            Figure("Mean radius", amount(result.mean_radius), "In L2, of the smoothed classifier"),
+        ]
     if isinstance(result, Risk):
         return [
             Figure("Clean risk", percent(result.clean_risk), "E_D: errors and needless rejections"),

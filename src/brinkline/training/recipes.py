@@ -17,6 +17,7 @@ from brinkline.defences.reduction import PCA, MedianFilter
 from brinkline.inputs.outputs import Form
 from brinkline.training.adversarial import adversarial
 from brinkline.training.job import Job
+from brinkline.training.noise import noise
 from brinkline.training.specialists import specialists
 
 _USUAL_COMPONENTS = 50
@@ -72,6 +73,7 @@ RECIPES: dict[str, Callable[..., nn.Module]] = {
     "standard": standard,
     "adversarial": adversarial,
     "distillation": distillation,
+    "noise": noise,
     "pca": pca,
     "binarisation": binarisation,
     "squeezing": squeezing,
