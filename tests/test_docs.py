@@ -1,7 +1,7 @@
 """Every example in the docs runs, and every link between pages leads somewhere.
 
-A page's examples run in order, in one folder and one namespace. They may use `bl`, `torch`, `numpy`,
-`model`, `x`, `y` and targets `t`, and the files model.py (with `build`) and test.npz. An example
+A page's examples run in order, in one folder and one namespace. They may use `bl`, `torch`,
+`numpy`, `model`, `x`, `y` and targets `t`, and the files model.py (with `build`) and test.npz. One
 that needs more says so in a comment on the line above it: <!-- not run: the reason -->.
 """
 

@@ -228,6 +228,25 @@ def test_a_healthy_net_is_spared_the_trial_of_remedies():
         assert setting.whole.model.meter.backward == before
 
 
+def test_columns_of_very_different_scales_raise_no_alarm():
+    scale = torch.tensor([1, 100, 0.01, 1e4])
+    x, y = rows_for(model := linear_model(features=4, classes=3), rows=30)
+    scaled = Wrapped(model, lambda x: x / scale)
+    with open_setting(scaled, (x * scale, y), "linf", 0.05 * scale, bounds=(0, scale)) as setting:
+        assert mend(setting) == Mended([setting.whole.surrogate])
+
+
+def test_our_own_threshold_is_not_reported_as_masking():
+    net = assets.undefended()
+    options = {"eps": 0.05, "limit": 16, "effort": "quick", "prove": False}
+    rounded = Wrapped(net, lambda x: (x * 8).round() / 8)
+    plain, masked = (
+        bl.evaluate(bl.RejectBelow(m, 0.7), assets.DIGITS, **options) for m in (net, rounded)
+    )
+    assert "masked-gradient" not in {finding.kind for finding in plain.findings}
+    assert "masked-gradient" in {finding.kind for finding in masked.findings}
+
+
 def test_a_random_model_gets_its_true_chance():
     model, noise = linear_model(classes=2), 0.15
     x, y = rows_for(model, rows=100)

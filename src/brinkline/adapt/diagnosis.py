@@ -195,6 +195,8 @@ def _examine(change: _Change, source: _Change, cosine: float) -> Symptom | None:
     gain = float(pulled.double().norm()) * source.size / change.size
     if float(agreement) / cosine > _HEALTHY and gain > 1 / _FAR_OFF**4:
         return None
+    if source.both is not None and _agrees_by_column(pulled, source, change.size, cosine):
+        return None
     if pulled.isnan().any():
         return Symptom.NAN
     if gain == 0:
@@ -204,3 +206,12 @@ def _examine(change: _Change, source: _Change, cosine: float) -> Symptom | None:
     again = pull()
     repeats = again is not None and (again - pulled).norm() < 1e-3 * pulled.norm()
     return Symptom.WRONG if repeats else Symptom.RANDOM
+
+
+def _agrees_by_column(pulled: Tensor, source: _Change, size: float, cosine: float) -> bool:
+    """A table's columns differ in scale, so that a sound derivative can look far off as a whole."""
+    moved = source.direction.view_as(pulled).to(pulled)
+    scale = moved.norm(dim=0).clamp_min(1e-30)
+    explained = float((pulled * moved).sum()) * source.size / size
+    agreement = torch.cosine_similarity((pulled * scale).flatten(), (moved / scale).flatten(), 0)
+    return abs(explained - 1) < 0.3 and float(agreement) > _HEALTHY * abs(cosine)

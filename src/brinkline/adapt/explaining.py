@@ -5,7 +5,14 @@ from contextlib import suppress
 from torch import Tensor
 
 from brinkline.adapt.candidates import Examination
-from brinkline.adapt.locating import SOMEWHERE, Layers, is_inside, locate, random_layer
+from brinkline.adapt.locating import (
+    OUR_THRESHOLD,
+    SOMEWHERE,
+    Layers,
+    is_inside,
+    locate,
+    random_layer,
+)
 from brinkline.adapt.mirroring import Mirrored
 from brinkline.adapt.remedy import Remedy, Tap
 from brinkline.adapt.watching import Event, Operations
@@ -31,7 +38,7 @@ def what_was_seen(examinations: list[Examination], remedy: Remedy | None, x: Ten
     grouped: dict[tuple[str, str], list[str]] = {}
     faults = _faults(seen, tap, layers)
     for layer, fault in faults.items():
-        if not any(is_inside(layer, other) for other in faults):
+        if layer != OUR_THRESHOLD and not any(is_inside(layer, other) for other in faults):
             grouped.setdefault(fault, []).append(layer)
     return " ".join(
         f"{kind} gradient in {_listed(names)}: {symptom}."

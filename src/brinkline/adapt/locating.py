@@ -10,10 +10,11 @@ from torch import Tensor, nn
 
 from brinkline.adapt.remedy import Remedy
 from brinkline.adapt.watching import Event, Operations, Place
+from brinkline.inputs import rejection
 from brinkline.inputs.borrowing import own_process_state
 from brinkline.inputs.classifier import Classifier
 
-SOMEWHERE = "the model"
+SOMEWHERE, OUR_THRESHOLD = "the model", "the threshold"
 _PLUMBING = ("torch.", "brinkline.adapt.", "brinkline.inputs.outputs", "brinkline.search.")
 
 
@@ -83,6 +84,8 @@ def _running_layer(paths: dict[int, str]) -> str:
     """The innermost submodule on the call stack, or else the innermost function with a name."""
     functions: list[str] = []
     for frame in _frames():
+        if not functions and _module_of(frame) == rejection.__name__:
+            return OUR_THRESHOLD
         owner = frame.f_locals.get("self")
         if id(owner) in paths:
             path, kind = paths[id(owner)], type(owner).__name__

@@ -17,7 +17,9 @@ from brinkline.core.norms import LINF
 from brinkline.core.problem import Problem
 from brinkline.evaluation.setting import Setting
 from brinkline.evaluation.trial import Trial
+from brinkline.inputs.estimators.adapter import Estimator
 from brinkline.inputs.outputs import Form
+from brinkline.inputs.rejection import RejectBelow
 
 _TRIAL_ROWS = 16
 _CLEAR_GAIN, _RIVAL = 1.05, 0.9
@@ -36,6 +38,8 @@ class Mended:
 
 def mend(setting: Setting) -> Mended:
     whole, plain = setting.whole, setting.whole.surrogate
+    if isinstance(setting.network, Estimator):  # its twin was built to have gradients
+        return Mended([plain])
     spread = whole.all_rows()[:: max(1, len(whole) // _TRIAL_ROWS)][:_TRIAL_ROWS]
     pilot = with_ball(setting.part(spread))
     examinations = examine(setting.logits, pilot, setting.options.get("reject"))
@@ -67,10 +71,12 @@ def mend(setting: Setting) -> Mended:
     others += [plain] if 2 * baseline > progress else []
     gaps = _examination_of(best, examinations).diagnosis.gaps
     learned = [b.fit for place, b in best.bridges.items() if place in gaps and callable(b.through)]
+    seen = what_was_seen(examinations, best, x)
     return Mended(
         [Model(best, plain.meter), *others],
-        what_was_seen(examinations, best, x),
-        what_was_done(best),
+        seen,
+        # Looking past a threshold that we put on the model says nothing of the model.
+        what_was_done(best) if seen or not isinstance(setting.network, RejectBelow) else "",
         is_rough=min(learned, default=1) < _FAITHFUL,
         # A gap before the last bridge, or after a tap, may lie on a path that the remedy avoids.
         has_gaps=bool(gaps and not best.bridges and not best.tap),
