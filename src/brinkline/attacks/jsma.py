@@ -39,6 +39,8 @@ def jsma(
     rise = theta * (upper - problem.threat.lower.expand_as(problem.x[0]).flatten())
     if theta < 1e-3 or not rise.isfinite().all():
         raise InputError("jsma needs finite bounds, and a theta of at least 0.001")
+    if problem.threat.frozen is not None:
+        rise = rise * ~problem.threat.frozen.expand_as(problem.x[0]).flatten()
     most_changed = max(gamma * len(upper), 2)
 
     def attack(rows: Tensor) -> None:
