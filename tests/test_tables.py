@@ -120,7 +120,7 @@ def test_a_threat_that_does_not_fit_the_table_is_refused(options, message):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in METHODS if name not in ("substitute", "transfer", "jsma")]
+    "name", [name for name in METHODS if name not in ("substitute", "transfer")]
 )
 def test_every_attack_keeps_whole_numbers_whole_and_frozen_columns_still(name):
     model = torch.nn.Linear(4, 2)
@@ -131,6 +131,7 @@ def test_every_attack_keeps_whole_numbers_whole_and_frozen_columns_still(name):
     x = torch.tensor([[3, 4, 0.5, 3.25], [4, 2, 7.5, 3.1]])
     options = {"eps": 3} if METHODS[name].needs_radius else {}
     options |= {} if METHODS[name].needs_gradient else {"queries": 150}
+    options |= {"variant": "f"} if name == "jsma" else {}  # Z needs class 0's logit to fall
     found = bl.attack(
         model, (x, [0, 0]), name, bounds=(0, 9), integer=[0, 1], frozen=[3], **options
     )
