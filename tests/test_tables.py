@@ -50,7 +50,7 @@ def read(tmp_path, text, model=None, **options):
     [
         CLEAN,
         "\ufeffLoans;;;;\r\n\r\nAge;INCOME;Town;Note;Granted\r\n30;1.234,5;sion;;No\r\n;;;;\r\n"
-        "61;80000;BERN;x;YES\r\n",
+        "61;80000;\uff22ERN;x;YES\r\n",
         ',granted,town,id,note,income,age\n0,no,Sion,7,,"1,234.5",30\n1,yes,Bern,8,x,8e4,61.0\n',
         "30,1234.5,Sion,,no\n61,80000,Bern,,yes\n".replace(",,", ",-,"),
     ],

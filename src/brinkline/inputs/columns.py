@@ -86,14 +86,14 @@ def read_columns(table: Any, network: Any, options: Mapping[str, Any]) -> Column
     names = getattr(network, "feature_names", None) if table is None else table.feature_names
     span = None if table is None else np.stack([table.x.min(0), table.x.max(0)])
     # A network may expect other units than the table's, but an estimator was fitted on them.
-    is_own_units = span is not None and hasattr(network, "estimator")
+    is_unbounded = "bounds" not in options and hasattr(network, "estimator")
     return Columns(
         None if names is None else [str(name) for name in names],
         getattr(network, "categories", {}),
         span,
         options.get("frozen"),
         options.get("integer"),
-        is_own_units and "bounds" not in options and bool(np.any(span != np.clip(span, 0, 1))),
+        is_unbounded and span is not None and bool((span != span.clip(0, 1)).any()),
     )
 
 

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import unicodedata
 from collections import Counter
 from dataclasses import dataclass
 from itertools import islice
@@ -55,8 +56,9 @@ def read_sheet(path: Path) -> Sheet:
 
 
 def plain_name(name: object) -> str:
-    """A name without what spreadsheets and typists change: letter case and spacing."""
-    return " ".join(str(name).replace("_", " ").casefold().split())
+    """A name without what spreadsheets and typists change: letter case, spacing, encoding."""
+    text = unicodedata.normalize("NFKC", str(name))
+    return " ".join(text.replace("_", " ").casefold().split())
 
 
 def _read_text(path: Path) -> str:

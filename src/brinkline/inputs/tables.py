@@ -160,7 +160,7 @@ class _Reader:
             cells = own_indices(self.network, cells, "label")
             if np.asarray(cells).dtype.kind not in "OU":
                 return cells, names
-            alone = Frame(["label"], [np.ravel(cells)])
+            alone = Frame(["label"], [np.ravel(cells).tolist()])
             return _Reader(alone, self.network, self.findings).labels(alone.columns[0], 0)
         if self.is_estimator:
             return self._codes(column, self.network.classes.tolist(), "classes"), names

@@ -28,9 +28,11 @@ class Estimator:
         self.unused_features = self.preparation.unused
         self.structure = structure_of(self.final)
         layers = twin_layers(self.final, self.structure)
-        self.surrogate = layers and nn.Sequential(
-            nn.Flatten(), *preparing_layers(self.preparation), *layers
-        )
+        self.surrogate: nn.Sequential | None = None
+        if layers is not None:
+            self.surrogate = nn.Sequential(
+                nn.Flatten(), *preparing_layers(self.preparation), *layers
+            )
         self.surrogate_is_rough = any(
             isinstance(layer, SoftTrees | Neighbours)
             or (isinstance(layer, Transformers) and not self.preparation.shape.affine)

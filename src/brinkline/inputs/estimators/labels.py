@@ -6,8 +6,8 @@ import numpy as np
 from torch import Tensor
 
 from brinkline.core.errors import InputError
-from brinkline.inputs.class_names import ClassNames
 from brinkline.inputs.columns import listed
+from brinkline.inputs.sheets import plain_name
 
 
 def own_indices(network: Any, labels: Any, noun: str) -> Any:
@@ -37,7 +37,7 @@ def find_label(label: Any, known: list[Any]) -> int | None:
     number = _as_number(label)
     found = [place for place, one in enumerate(known) if _as_number(one) == number]
     if np.isnan(number):
-        found = ClassNames(known).matches(str(label))
+        found = [place for place, one in enumerate(known) if plain_name(one) == plain_name(label)]
     return found[0] if len(found) == 1 else None
 
 

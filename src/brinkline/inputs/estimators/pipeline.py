@@ -154,7 +154,7 @@ class _Survey:
         self.used: set[int] = set()
 
     def chain(self, steps: list[Any], columns: list[int] | None) -> Shape:
-        shapes = []
+        shapes: list[Shape] = []
         for step in steps:
             if kind_of(step) in _ENCODERS and columns is not None:
                 for column, values in zip(columns, step.categories_, strict=True):

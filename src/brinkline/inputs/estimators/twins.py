@@ -40,7 +40,7 @@ def twin_layers(final: Any, structure: Linear | Trees | None) -> list[nn.Module]
 
 
 def linear_layer(linear: Linear) -> nn.Linear:
-    layer = nn.Linear(*linear.weight.shape[::-1], device="meta")
+    layer = nn.Linear(linear.weight.shape[1], len(linear.bias), device="meta")
     layer.weight, layer.bias = (
         nn.Parameter(torch.tensor(dense(values)), requires_grad=False)
         for values in (linear.weight, linear.bias)
@@ -90,7 +90,7 @@ class SupportVectors(nn.Module):
         if self.kernel == "rbf":
             return (self.gamma * (2 * products - self.squares - z.square().sum(1, True))).exp()
         inner = self.gamma * products + self.offset
-        return inner.tanh() if self.kernel == "sigmoid" else inner.pow(self.degree)  # type: ignore[no-any-return]
+        return inner.tanh() if self.kernel == "sigmoid" else inner.pow(self.degree)
 
 
 class Neighbours(nn.Module):
@@ -160,4 +160,4 @@ class SoftTrees(nn.Module):
         count = np.bincount(feature, minlength=features).clip(1)
         mean = np.bincount(feature, threshold, features) / count
         spread = np.sqrt(np.bincount(feature, (threshold - mean[feature]) ** 2, features) / count)
-        return _SOFT_SHARE * np.where(spread > 1e-6 * abs(mean), spread, abs(mean) + 1e-3)
+        return _SOFT_SHARE * np.where(spread > 1e-6 * abs(mean), spread, abs(mean) + 1e-3)  # type: ignore[no-any-return]

@@ -74,7 +74,7 @@ class Slots:
 
     def position(self, is_right: np.ndarray) -> np.ndarray:
         """Each feature's slot, from the side of each cut."""
-        return self.first + np.bincount(self.owner[self.left_of[is_right]], None, len(self.first))
+        return self.first + np.bincount(self.owner[self.left_of[is_right]], None, len(self.first))  # type: ignore[no-any-return]
 
     def merged(self, leaf: np.ndarray, cut: np.ndarray, goes_right: np.ndarray) -> np.ndarray:
         """Rows of leaf, feature, first slot and last slot: one column per leaf and feature."""

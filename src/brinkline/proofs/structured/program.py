@@ -124,7 +124,7 @@ class Ball:
         point[self.free] += self.step * (
             moves * (values[self.sizes] > 0.5) if room.power == 0 else moves
         )
-        return room.nearest(point).clip(room.low, room.high)  # type: ignore[no-any-return]
+        return room.nearest(point).clip(room.low, room.high)
 
     def tighten(self, values: np.ndarray) -> bool:
         """Squares are bounded by tangents: add those at `values`. Says whether any was needed."""

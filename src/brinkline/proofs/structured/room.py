@@ -63,7 +63,7 @@ class Room:
         steps = self.levels.clip(1)
         whole = np.sign(change) * np.ceil(abs(change) * steps - 1e-6) / steps
         point = self.nearest(self.origin + np.where(self.levels > 0, whole, change))
-        return point.clip(self.low, self.high)  # type: ignore[no-any-return]
+        return point.clip(self.low, self.high)
 
     def most_gain(self, pulls: np.ndarray, radius: float) -> np.ndarray:
         """For each row of `pulls`, no change within `radius` gains more along it."""
@@ -100,7 +100,7 @@ class Room:
         return change
 
     def _along(self, pull: np.ndarray) -> np.ndarray:
-        return np.where(pull > 0, self.high - self.origin, self.origin - self.low)
+        return np.where(pull > 0, self.high - self.origin, self.origin - self.low)  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,7 @@ class ByColumn:
         if room.power == math.inf or question.radius == math.inf:
             return np.zeros(len(features))
         costs = room.costs(slots.nearest - room.origin[features], features)
-        return costs / max(room.budget(question.radius), 1e-300)
+        return costs / max(room.budget(question.radius), 1e-300)  # type: ignore[no-any-return]
 
     def span(self, question: Question) -> tuple[float, float]:
         """A radius to start from, and one beyond which nothing more is reached."""

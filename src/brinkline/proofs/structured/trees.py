@@ -26,7 +26,7 @@ class TreeSolver:
         start, end = self.space.span(question)
         start, end = (1, math.floor(end)) if question.room.power == 0 else (max(start, 1e-12), end)
         best = self._first_guess(question, rivals, start, end)
-        floors = [self._descend(question, rival[None], best, start, end) for rival in rivals]
+        floors = [self._descend(question, rival, best, start, end) for rival in rivals[:, None]]
         return replace(best, floor=min(floors))
 
     def _first_guess(
