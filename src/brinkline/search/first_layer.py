@@ -78,8 +78,8 @@ def _phases(kernels: Tensor, gradient: Tensor) -> Tensor:
 
 def _block_kernels(weight: Tensor, stride: int) -> Tensor:
     """Each phase has all its channels side by side."""
-    phases = _by_phase(weight, stride).unflatten(0, (-1, stride**2)).transpose(0, 1).flatten(0, 1)
-    return phases.contiguous(memory_format=torch.channels_last)
+    phases = torch.unflatten(_by_phase(weight, stride), 0, (-1, stride**2)).transpose(0, 1)
+    return phases.flatten(0, 1).contiguous(memory_format=torch.channels_last)
 
 
 def _by_blocks(
