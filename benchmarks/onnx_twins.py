@@ -23,7 +23,7 @@ def main() -> None:
     parser.add_argument("--only", default="")
     given = parser.parse_args()
     print("| Model | Standing, torch | Standing, ONNX | Differ | torch | ONNX | Ratio |")
-    for file in sorted(given.zoo.glob(f"*{given.only}*.onnx")):
+    for file in sorted(given.zoo.glob(f"{given.only}*.onnx")):
         kind = file.stem.partition("_")[0]
         data, options = given.data / f"{kind}_test.npz", {"eps": _RADII[kind], "prove": False}
         results, seconds = [], []
