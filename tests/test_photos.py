@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from models import linear_model, true_distance, truly_broken
+from models import Wrapped, linear_model, true_distance, truly_broken
 from PIL import Image
 
 import brinkline as bl
@@ -87,6 +87,22 @@ def test_8_bit_pixels_give_the_closed_form():
         bl.evaluate(model, (x * 0.9, y), eps=0.1, pixels="8bit")
     found = bl.attack(model, (x[:4] * 0.9, y[:4]), "deepfool", pixels="8bit")
     assert torch.equal(found.adversarial, (found.adversarial * 255).round() / 255)
+
+
+@pytest.mark.parametrize(("low", "width"), [(-0.5, 1), (-1, 2), (0, 255)])
+def test_8_bit_pixels_between_other_bounds(low, width):
+    plain = linear_model()
+    x = torch.randint(256, (10, 24), generator=torch.Generator().manual_seed(0)) / 255
+    y, model = plain(x).argmax(1), Wrapped(plain, before=lambda x: (x - low) / width)
+    data, options = (x * width + low, y), {"bounds": (low, low + width), "pixels": "8bit"}
+
+    within = bl.attack(model, data, "confident", eps=width * 8 / 255, steps=10, **options)
+    nearest = bl.attack(model, data, "cw-l2", **options)
+
+    assert torch.equal(within.success, truly_broken(plain, x, y, "linf", 8 / 255))
+    assert nearest.success.all()
+    levels = (torch.cat([within.adversarial, nearest.adversarial]) - low) / width * 255
+    assert torch.allclose(levels, levels.round(), atol=1e-3)
 
 
 def check_hub_model(name, ordinary, photos):

@@ -81,11 +81,11 @@ def round_and_repair(exact: Judge, threat: Threat, confidence: float = 0.0) -> J
 
 
 def _levels(point: Tensor, region: Region) -> Tensor:
-    return point * _levels_per_unit(region)
+    return (point - region.threat.grid_start) * _levels_per_unit(region)
 
 
 def _point(level: Tensor, region: Region) -> Tensor:
-    point = level / _levels_per_unit(region)
+    point = region.threat.on_grid(level / _levels_per_unit(region) + region.threat.grid_start)
     # A value that stays at its level must not differ from the row by rounding.
     return torch.where((level - _levels(region.origin, region)).abs() < 1e-3, region.origin, point)
 

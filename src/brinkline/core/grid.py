@@ -13,12 +13,13 @@ _NOISE = 1e-4  # of a step: what dividing by the levels and multiplying again ma
 
 @dataclass(frozen=True)
 class Grid:
-    """Values k / `levels` for whole k, and any value where `levels` is 0. Clean rows lie on it."""
+    """Values `start` + k / `levels` for whole k, or any where `levels` is 0. Rows lie on it."""
 
     levels: Tensor
+    start: float = 0.0
 
     def nearest(self, point: Tensor) -> Tensor:
-        if self.levels.numel() == 1 and self.levels > 0:  # photos are large
+        if self.levels.numel() == 1 and self.levels > 0 and not self.start:  # photos are large
             return (point * float(self.levels)).round_().div_(float(self.levels))
         return self._values(self._steps(point).round(), point)
 
@@ -32,7 +33,8 @@ class Grid:
         """The outermost values in `box` that are within `reach` of `origin`."""
         low, high = (self._steps(box[0]) - _NOISE).ceil(), (self._steps(box[1]) + _NOISE).floor()
         if reach is not None:
-            home, steps = self._steps(origin).round(), (self._steps(reach) * (1 + 1e-13)).floor()
+            home = self._steps(origin).round()
+            steps = (reach.double() * self.levels.clamp_min(1) * (1 + 1e-13)).floor()
             low, high = low.maximum(home - steps), high.minimum(home + steps)
             box = (
                 box[0].maximum(origin - reach.to(origin)),
@@ -76,8 +78,8 @@ class Grid:
         return torch.where(stepped | ~(share < 1), point, shrunk)
 
     def _steps(self, values: Tensor) -> Tensor:
-        return values.double() * self.levels.clamp_min(1)
+        return (values.double() - self.start) * self.levels.clamp_min(1)
 
     def _values(self, steps: Tensor, elsewhere: Tensor) -> Tensor:
-        values = (steps / self.levels.clamp_min(1)).to(elsewhere.dtype)
+        values = (steps / self.levels.clamp_min(1) + self.start).to(elsewhere.dtype)
         return torch.where(self.levels > 0, values, elsewhere)

@@ -32,12 +32,18 @@ class Threat:
     upper: Tensor
     frozen: Tensor | None = None  # bool: the features that keep their value
     levels: Tensor | None = None  # of a `Grid`: 1 for whole numbers, 255 for pixels, 0 for none
+    grid_start: float = 0.0
 
     def to(self, device: torch.device) -> "Threat":
         moved: dict[str, Any] = {
             name: value.to(device) for name, value in vars(self).items() if torch.is_tensor(value)
         }
         return replace(self, **moved)
+
+    @property
+    def grid(self) -> Grid:
+        assert self.levels is not None
+        return Grid(self.levels, self.grid_start)
 
     @property
     def widest(self) -> Tensor:
@@ -48,7 +54,7 @@ class Threat:
         lower, upper = self.lower.expand_as(origin), self.upper.expand_as(origin)
         reach = self.eps if self.norm is LINF else None
         if self.levels is not None:
-            lower, upper = Grid(self.levels).narrowed(origin, (lower, upper), reach)
+            lower, upper = self.grid.narrowed(origin, (lower, upper), reach)
         elif reach is not None:
             eps = reach.to(origin.dtype)
             lower, upper = torch.maximum(lower, origin - eps), torch.minimum(upper, origin + eps)
@@ -73,7 +79,7 @@ class Threat:
 
     def on_grid(self, point: Tensor) -> Tensor:
         """Rounded where only some values exist, whatever the ball."""
-        return point if self.levels is None else Grid(self.levels).nearest(point)
+        return point if self.levels is None else self.grid.nearest(point)
 
     def other_roundings(self, origin: Tensor, point: Tensor) -> Iterator[Tensor]:
         """Ever farther points on the grid, to try when the nearest is no longer an example."""
@@ -91,8 +97,7 @@ class Threat:
 
     def _rounded(self, origin: Tensor, point: Tensor, outwards: int) -> Tensor:
         """To the nearest values, but `outwards` more of each row's go away from the origin."""
-        assert self.levels is not None
-        grid, region = Grid(self.levels), self.around(origin)
+        grid, region = self.grid, self.around(origin)
         has_budget = self.eps is not None and self.norm is not LINF and not self.norm.counts
         if outwards == 0 and not has_budget:
             return region.clip(grid.nearest(point))
@@ -139,7 +144,7 @@ class Threat:
             allowed &= LINF.size(self._unfrozen(origin, self.on_grid(point)) - point) == 0
         if self.eps is None:
             return allowed
-        exact = Tensor.double if self.levels is None else Grid(self.levels).exact
+        exact = Tensor.double if self.levels is None else self.grid.exact
         change = exact(point) - exact(origin)
         if self.norm.counts:
             return allowed & (self.norm.size(change) <= self.eps)

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from brinkline.core.errors import InputError
@@ -15,9 +16,9 @@ _KINDS = ("continuous", "8bit")
 _TOP = 255
 
 
-def in_8_bits(threat: Threat, top: float = 1) -> Threat:
-    """For images in 0..`top`."""
-    return replace(threat, levels=threat.lower.new_full((), _TOP / top).double())
+def in_8_bits(threat: Threat, low: float = 0, high: float = 1) -> Threat:
+    levels = torch.tensor(_TOP / (high - low), dtype=torch.float64, device=threat.lower.device)
+    return replace(threat, levels=levels, grid_start=low)
 
 
 def read_pixels(
@@ -28,24 +29,19 @@ def read_pixels(
         raise InputError(f"pixels must be {' or '.join(_KINDS)}, not {pixels!r}")
     if kind == "continuous":
         return threat, x
-    top = float(threat.upper.max())
-    if top not in (1, _TOP) or threat.lower.min() != 0 or threat.levels is not None:
-        raise InputError(
-            "8-bit pixels need images in 0..1 or 0..255; for a model that wants another range, "
-            "give mean= and std= (--mean, --std)"
-        )
-    levels = x.flatten(1) * (_TOP / top)
-    odd = indices(levels.sub_(levels.round()).abs_().amax(1) > 1e-3)
-    threat, message = in_8_bits(threat, top), "Only real 8-bit images were allowed."
-    if len(odd) and threat.eps is not None:
-        # Rounding it would move the ball.
+    low, high = float(threat.lower.min()), float(threat.upper.max())
+    if not 0 < high - low <= _TOP or threat.levels is not None:
+        raise InputError("8-bit pixels need bounds, at most 255 apart, and no integer columns")
+    threat, level = in_8_bits(threat, low, high), (high - low) / _TOP
+    rounded, message = threat.on_grid(x), "Only real 8-bit images were allowed."
+    odd = indices(LINF.size(rounded - x) > 1e-3 * level)
+    if len(odd) and threat.eps is not None:  # rounding it would move the ball
         raise InputError(
             f"row {int(odd[0])} of x is not an 8-bit image; round it, or leave out pixels="
         )
     if len(odd):
-        x = threat.on_grid(x)
         message += f" {len(odd):,} rows were not, and were rounded first: changes count from there."
     if threat.norm is LINF and threat.eps is not None and threat.eps.numel() == 1:
-        message += f" The radius holds {int(threat.eps * _TOP / top + 1e-9)} whole levels."
+        message += f" The radius holds {int(threat.eps / level + 1e-9)} whole levels."
     findings.append(Finding("pixels", message))
-    return threat, x
+    return threat, rounded

@@ -59,7 +59,8 @@ class Exact:
         """Per row, a size up to which it is proved that there is no example."""
         problem = judge.problem
         floors = problem.x.new_full((len(problem),), -1)
-        if problem.threat.norm.name not in _POWERS and problem.x.ndim > 3:
+        threat = problem.threat
+        if (threat.norm.name not in _POWERS and problem.x.ndim > 3) or threat.grid_start:
             return floors
         preparation, solver = self._prepared(problem)
         rooms, wanted = _rooms(problem), problem.goal.wanted.cpu().numpy()

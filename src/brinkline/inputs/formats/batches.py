@@ -14,6 +14,7 @@ from brinkline.inputs.formats.program import (
     Operation,
     Program,
     Reshape,
+    Stretch,
     difference,
     probe_rows,
 )
@@ -63,7 +64,7 @@ def _freed(program: Program, batch: Tensor) -> Program:
 
     with ExitStack() as hooks:
         for layer in program.layers:
-            if isinstance(layer, Reshape | Join):
+            if isinstance(layer, Reshape | Join | Stretch):
                 hooks.enter_context(layer.register_forward_hook(note))
         program(batch)
     free = copy.deepcopy(program)
@@ -73,18 +74,21 @@ def _freed(program: Program, batch: Tensor) -> Program:
         given, made = seen[layer]
         if isinstance(layer, Join):
             free.layers[place] = Operation(partial(_join_rows, layer.function, len(batch)))
+        elif isinstance(layer, Stretch):
+            if given.ndim == made.ndim and len(given) == len(made):
+                free.layers[place] = Operation(partial(_to_shape, Tensor.expand, made.shape[1:]))
         elif made.ndim == 2 and given.ndim > 2 and len(made) == len(given):
             # As a layer, so that it can be folded into the next.
             free.layers[place] = nn.Flatten()
             inputs, outputs, spent = free.wiring[place]
             free.wiring[place] = (inputs[:1], outputs, spent)
         else:
-            free.layers[place] = Operation(partial(_reshape_rows, (-1, *made.shape[1:])))
+            free.layers[place] = Operation(partial(_to_shape, Tensor.reshape, made.shape[1:]))
     return free.eval()
 
 
-def _reshape_rows(shape: Sequence[int], x: Tensor, *_stored: Any) -> Tensor:
-    return x.reshape(shape)
+def _to_shape(how: Callable[..., Tensor], row: Sequence[int], x: Tensor, *_stored: Any) -> Tensor:
+    return how(x, (-1, *row))
 
 
 def _join_rows(join: Callable[..., Tensor], stored: int, *parts: Tensor) -> Tensor:

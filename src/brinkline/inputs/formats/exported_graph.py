@@ -17,6 +17,7 @@ from brinkline.inputs.formats.program import (
     Program,
     Reshape,
     Step,
+    Stretch,
     Unsupported,
     convolution,
     dense,
@@ -44,6 +45,13 @@ _RENAMED: dict[str, Any] = {
     **{name: getattr(torch, name) for name in ("sigmoid", "tanh", "clamp", "clamp_min")},
     # The searches change the memory layout, which a view cannot always follow.
     **dict.fromkeys(("view", "_unsafe_view", "reshape"), Tensor.reshape),
+}
+_KINDS = {
+    "cat": Join,
+    "expand": Stretch,
+    "view": Reshape,
+    "reshape": Reshape,
+    "_unsafe_view": Reshape,
 }
 _ATEN = re.compile(r"torch\.ops\.aten\.(\w+)\.(\w+)")
 _MODE_WRAPPER = "torch.ops.higher_order.wrap_with_set_grad_enabled"
@@ -121,8 +129,7 @@ def _step(
             return Step(layer, names[:1], made)
     if _Input(None) in (*args, *keywords.values()):
         names.append(rows)
-    kind = {"cat": Join, "view": Reshape, "reshape": Reshape, "_unsafe_view": Reshape}.get(name)
-    layer = (kind or Operation)(_Call(_RENAMED.get(name, stock), args, keywords))
+    layer = _KINDS.get(name, Operation)(_Call(_RENAMED.get(name, stock), args, keywords))
     layer.has_effects = stock._schema.is_mutable  # type: ignore[assignment]
     return Step(layer, names, made)
 

@@ -18,6 +18,7 @@ from brinkline.inputs.formats.program import (
     Program,
     Reshape,
     Step,
+    Stretch,
     Unsupported,
     dense,
     holding,
@@ -25,7 +26,7 @@ from brinkline.inputs.formats.program import (
 )
 
 _STANDARD = ("", "ai.onnx")
-_KINDS = {"Reshape": Reshape, "Concat": Join}
+_KINDS = {"Reshape": Reshape, "Concat": Join, "Expand": Stretch}
 
 
 def convert(model: Any, input_name: str, output_name: str) -> Program:
@@ -65,10 +66,18 @@ def _program(
             if node.op_type == "Conv" and known[1] is not None:
                 ranks[made[0]] = known[1].ndim
             if layer is None:
-                steps.append(Step(_KINDS.get(node.op_type, Operation)(function), given, made))
+                steps.append(Step(_kind(node.op_type, known)(function), given, made))
             else:
                 steps.append(Step(layer, given[:1], made))
     return Program(inputs, constants, steps, outputs)
+
+
+def _kind(operator: str, known: list[Any]) -> type[Operation]:
+    # torch's exporter spells a change of strides as picking every value in turn.
+    if operator == "Gather" and known[1] is not None and known[1].ndim > 1:
+        picked = known[1].flatten()
+        return Reshape if torch.equal(picked, torch.arange(len(picked))) else Operation
+    return _KINDS.get(operator, Operation)
 
 
 def _layer(

@@ -25,6 +25,10 @@ class Reshape(Operation):
     """Its first input, in another shape."""
 
 
+class Stretch(Operation):
+    """Its first input, broadcast to a larger shape."""
+
+
 class Join(Operation):
     """Its inputs, side by side."""
 
