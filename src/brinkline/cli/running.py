@@ -23,14 +23,9 @@ R = TypeVar("R", bound="Stored")
 typed_command: ContextVar[str] = ContextVar("typed_command")
 
 
-def run_and_report(
-    call: Callable[..., R],
-    /,
-    *arguments: Any,
-    json: bool = False,
-    fail_under: float | None = None,
-    **keywords: Any,
-) -> R:
+def run_and_report(call: Callable[..., R], /, *arguments: Any, **keywords: Any) -> R:
+    """`keywords` go to `call`, but for the command line's own `json` and `fail_under`."""
+    json, fail_under = keywords.pop("json", False), keywords.pop("fail_under", None)
     with output_on_stderr() if json else nullcontext():
         from brinkline.cli.progress import showing_rows
 

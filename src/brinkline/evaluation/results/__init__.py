@@ -1,0 +1,49 @@
+"""What the entry points return, and reading it back."""
+
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from brinkline.core.errors import InputError
+from brinkline.core.findings import Finding
+from brinkline.evaluation import storage
+from brinkline.evaluation.image_files import SavedImages
+from brinkline.evaluation.record import Cost
+from brinkline.evaluation.results.bracket import Proofs, Result
+from brinkline.evaluation.results.found import Distances, Found
+from brinkline.evaluation.results.radii import Radii
+from brinkline.evaluation.results.risk import Risk
+from brinkline.evaluation.results.stored import Stored
+
+__all__ = ["Distances", "Found", "Proofs", "Radii", "Result", "Risk", "Stored", "as_stored", "load"]
+
+
+_KINDS: dict[str, type[Result | Found | Risk | Radii]] = {
+    cls.kind: cls for cls in (Result, Proofs, Found, Distances, Risk, Radii)
+}
+_DETAILS = ("threat", "mean", "std", "seed", "settings", "device", "versions", "fingerprints")
+
+
+def load(folder: str | PathLike[str]) -> Result | Found | Risk | Radii:
+    """Read back what `save` wrote."""
+    summary, arrays = storage.read(folder)
+    try:
+        result = _KINDS[summary["kind"]](
+            findings=[Finding(**finding) for finding in summary["findings"]],
+            cost=Cost(**summary["cost"]),
+            details={name: summary[name] for name in _DETAILS},
+            images=SavedImages(Path(folder).expanduser().absolute(), summary.get("images", ())),
+            **arrays,
+        )
+    except (KeyError, TypeError) as error:
+        raise InputError(f"the result in {folder} is damaged: {error!r}") from error
+    derived = result.as_json()
+    result.details |= {name: value for name, value in summary.items() if name not in derived}
+    return result
+
+
+def as_stored(entry: Any) -> Stored | None:
+    """The result that `entry` is, or that it names the folder of."""
+    if isinstance(entry, str | PathLike) and storage.holds_result(entry):
+        return load(entry)
+    return entry if isinstance(entry, Stored) else None
