@@ -88,9 +88,13 @@ def _on_a_table(oracle: Oracle) -> None:
     length = max(_QUERIES_PER_VALUE * oracle.free_values, 150)
     turns = max(int(oracle.spare().max()) // (3 * length), 1)
     for turn in range(turns):
-        with oracle.stage("evolution", 0.5 / (turns - turn)):
+        thirds = 3 * (turns - turn)
+        with oracle.stage("evolution", 1 / thirds):
             _evolve_best(oracle)
-        with oracle.stage("pruning", 1 / (2 * (turns - turn) - 1)):
+        if oracle.has_scores:
+            with oracle.stage("random search", 1 / (thirds - 1)):
+                climb(oracle)
+        with oracle.stage("pruning", 1 / (thirds - 2) if oracle.has_scores else 2 / (thirds - 1)):
             starts.from_other_rows(oracle, min(8, length // 20))
             prune(oracle)
 

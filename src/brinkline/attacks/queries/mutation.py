@@ -1,31 +1,39 @@
 """Random search by changing a few values at a time, for tables and for the sparse norms."""
 
 import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from brinkline.attacks.queries.lines import cut_to
+from brinkline.attacks.queries.lines import cut_to, farthest
 from brinkline.attacks.queries.oracle import Oracle
 from brinkline.core import randomness
-from brinkline.core.norms import PIXEL_COUNT
+from brinkline.core.norms import LINF, PIXEL_COUNT
 from brinkline.core.rows import indices
 
 _TRIES = 8
-_INNER = 0.25  # the share of new values that are not at a limit
-_SHRINKS = (0, 0, 0, 0.001, 0.004, 0.015, 0.06, 0.25)
+_INNER = 0.1  # the share of new values that are not at a limit
+_CUTS = (0, 0, 0, 0, 0.001, 0.005, 0.03, 0.15)  # of a row's tries, as shares of its size
+_AIM = 0.98  # of the smallest size so far
 
 
 def climb(oracle: Oracle) -> None:
-    """Inside the ball, keep whatever does not raise the margin. Labels make it a random walk."""
-    rows = indices(oracle.spare() >= _TRIES)
-    radius = oracle.origin.new_full((len(rows),), oracle.radius)
-    change = cut_to(oracle, rows, oracle.best[rows], radius) if len(rows) else radius
-    margin = torch.full_like(radius, torch.inf)
+    """Keep whatever does not raise the margin, within the radius or just below the best size.
+
+    With labels alone, this is a random walk.
+    """
+    rows = indices(oracle.spare() >= _TRIES) if oracle.has_radius else oracle.started(_TRIES)
+    change, margin = oracle.best[rows], torch.full_like(oracle.size[rows], torch.inf)
+    aimed = margin.clone()
     while len(open_ := indices(oracle.spare()[rows] >= _TRIES)):
+        size = _aim(oracle, rows)
+        margin.masked_fill_(size != aimed, torch.inf)
+        aimed = size
         for part in oracle.chunks(len(open_), _TRIES):
             at = open_[part]
-            tried = _mutated(oracle, rows[at], change[at], radius[at, None].expand(-1, _TRIES))
+            sizes = size[at, None].expand(-1, _TRIES)
+            tried = _mutated(oracle, rows[at], change[at], sizes, fills=True)
             lowest, which = oracle.ask(rows[at], tried).min(1)
             better = indices(lowest <= margin[at])
             change[at[better]], margin[at[better]] = tried[better, which[better]], lowest[better]
@@ -38,34 +46,102 @@ def prune(oracle: Oracle) -> None:
     while len(open_ := indices(oracle.spare()[rows] >= _TRIES)):
         for part in oracle.chunks(len(open_), _TRIES):
             at = open_[part]
-            sizes = size[at, None] * (1 - size.new_tensor(_SHRINKS))
-            sizes = sizes.floor().clamp_min(1) if oracle.norm.counts else sizes
-            tried = _mutated(oracle, rows[at], change[at], sizes)
+            sizes = size[at, None] * (1 - size.new_tensor(_CUTS) * (oracle.norm is LINF))
+            tried = _mutated(oracle, rows[at], change[at], sizes, fills=False)
             sizes = oracle.norm.size(tried.view(-1, *oracle.shape)).view_as(sizes)
             least, which = sizes.masked_fill_(oracle.ask(rows[at], tried) >= 0, torch.inf).min(1)
             better = indices(least.isfinite())
             change[at[better]], size[at[better]] = tried[better, which[better]], least[better]
 
 
-def _mutated(oracle: Oracle, rows: Tensor, change: Tensor, sizes: Tensor) -> Tensor:
-    """For each of a row's `sizes`, its change with some values undone and some drawn afresh."""
-    shape, turns = oracle.shape, torch.arange(sizes.shape[1], device=rows.device)
-    keys = randomness.derive(oracle.keys(rows)[:, None], turns).flatten()
-    rows, size = rows.repeat_interleave(len(turns)), sizes.flatten()
-    change = change.repeat_interleave(len(turns), 0)
-    # A pixel's channels count as one change, and so they go together.
-    together = (1, *shape[1:]) if oracle.norm is PIXEL_COUNT and len(shape) == 3 else shape
-    picks = randomness.uniform(keys, together).expand(-1, *shape).flatten(1)
-    draws = randomness.uniform(randomness.derive(keys, 0), [change.shape[1] + 3]).to(change)
-    values, (boldness, undoing, redrawing) = draws[:, 3:], draws[:, :3, None].unbind(1)
+def _aim(oracle: Oracle, rows: Tensor) -> Tensor:
+    size = oracle.size[rows]
+    if oracle.has_radius:
+        return torch.full_like(size, oracle.radius)
+    return (size * _AIM).floor().clamp_min(1) if oracle.norm.counts else size * _AIM
 
-    changed = change.sign().abs_().sum(1, keepdim=True) * math.prod(together) / change.shape[1]
-    count = (changed / 3).clamp_min(2) ** boldness.square()
-    undone = picks < count / changed.clamp_min(1) * (undoing < 0.7)
-    redrawn = 1 - picks <= count / math.prod(together) * (redrawing < 0.7)
-    low, high = oracle.low[rows], oracle.high[rows]
-    if not oracle.norm.counts:
-        low, high = low.maximum(-size[:, None]), high.minimum(size[:, None])
-    fresh = torch.lerp(low, high, ((values - 0.5) / _INNER + 0.5).clamp_(0, 1))
-    mutated = torch.where(redrawn, fresh, change.masked_fill(undone, 0))
-    return cut_to(oracle, rows, mutated, size).view(*sizes.shape, -1)
+
+def _mutated(oracle: Oracle, rows: Tensor, change: Tensor, sizes: Tensor, fills: bool) -> Tensor:
+    """For each of a row's `sizes`, its change with some values undone and some drawn afresh.
+
+    `fills`: the fresh values take up all the room that there is.
+    """
+    mutation = _Mutation.draw(oracle, rows, change, sizes, fills)
+    if oracle.norm is LINF:
+        mutated = mutation.redrawn()
+    else:
+        mutated = mutation.swapped() if oracle.norm.counts else mutation.traded()
+    return mutated.view(*sizes.shape, -1)
+
+
+@dataclass
+class _Mutation:
+    """One entry for each try."""
+
+    oracle: Oracle
+    rows: Tensor
+    change: Tensor
+    size: Tensor
+    is_old: Tensor  # the values to take back
+    is_new: Tensor  # and those to draw
+    values: Tensor  # uniform, as are the next two
+    keeping: Tensor
+    filling: Tensor
+
+    @classmethod
+    def draw(
+        cls, oracle: Oracle, rows: Tensor, change: Tensor, sizes: Tensor, fills: bool
+    ) -> "_Mutation":
+        shape, turns = oracle.shape, torch.arange(sizes.shape[1], device=rows.device)
+        keys = randomness.derive(oracle.keys(rows)[:, None], turns).flatten()
+        rows, change = (each.repeat_interleave(len(turns), 0) for each in (rows, change))
+        # A pixel's channels count as one change, and so they go together.
+        places = (1, *shape[1:]) if oracle.norm is PIXEL_COUNT and len(shape) == 3 else shape
+        each = change.shape[1] / math.prod(places)
+        picks = randomness.uniform(keys, places).to(change).expand(-1, *shape).flatten(1)
+        draws = randomness.uniform(randomness.derive(keys, 0), [change.shape[1] + 3]).to(change)
+        boldness, keeping, filling = draws[:, :3, None].unbind(1)
+        changed = change.sign().abs_().sum(1, keepdim=True) / each
+        count = (changed / 3).clamp_min(2) ** boldness.square()
+        is_old = _about(count, picks, change != 0, changed)
+        is_new = _about(count, 1 - picks, oracle.moves.flatten(), oracle.free_values / each)
+        filling = torch.ones_like(filling[:, 0]) if fills else filling[:, 0]
+        values = draws[:, 3:] - 0.5
+        return cls(oracle, rows, change, sizes.flatten(), is_old, is_new, values, keeping, filling)
+
+    def redrawn(self) -> Tensor:
+        fresh = self._extremes(self.size[:, None])
+        return self._cut(torch.where(self.is_new, fresh, self.change), self.size)
+
+    def swapped(self) -> Tensor:
+        kept = self._cut(self.change.masked_fill(self.is_old, 0), self.size)
+        room = self.size - self.oracle.norm.size(kept.view(-1, *self.oracle.shape))
+        room = (room * (2 * self.filling).clamp_max(1)).floor()
+        fresh = self._extremes(self.size.new_tensor(torch.inf))
+        return kept + self._cut(fresh * (self.is_new & (kept == 0)), room)
+
+    def traded(self) -> Tensor:
+        """Old values go back, half the time only in part, and new ones get some of the room."""
+        norm, power = self.oracle.norm, 1 if self.oracle.norm.sparse else 2
+        share = (1 - (2 * self.keeping - 1) ** 3) * (self.keeping > 0.5)
+        kept = self._cut(torch.where(self.is_old, self.change * share, self.change), self.size)
+        room = (self.size**power - norm.size(kept) ** power).clamp_min(0) ** (1 / power)
+        room *= (2 * self.filling - 1).clamp_min(0).sqrt()
+        added = farthest(self.oracle, self.rows, self.values * self.is_new, room)
+        both = kept + added
+        return both if norm.sparse else both.clamp(*(s * kept.hypot(added) for s in (-1, 1)))
+
+    def _extremes(self, limit: Tensor) -> Tensor:
+        low, high = self.oracle.low[self.rows], self.oracle.high[self.rows]
+        ends = (self.values / _INNER + 0.5).clamp_(0, 1)
+        return torch.lerp(low.maximum(-limit), high.minimum(limit), ends)
+
+    def _cut(self, change: Tensor, size: Tensor) -> Tensor:
+        return cut_to(self.oracle, self.rows, change, size)
+
+
+def _about(count: Tensor, draws: Tensor, among: Tensor, total: Tensor | float) -> Tensor:
+    """About `count` of each row's `total` places in `among`, and at least one."""
+    draws = draws.masked_fill(~among, 2)
+    least = draws.amin(1, keepdim=True).maximum((count - 1) / (total + 1e-9)).clamp_max_(1)
+    return draws <= least

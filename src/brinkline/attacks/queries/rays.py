@@ -1,7 +1,6 @@
 """RayS (Chen and Gu 2020): flip ever smaller blocks of signs, and keep what shortens the ray."""
 
 import torch
-from torch import Tensor
 
 from brinkline.attacks.queries.oracle import Oracle
 from brinkline.core.norms import LINF
@@ -13,11 +12,12 @@ _FIRST_CUT = 0.02
 
 def rays(oracle: Oracle) -> None:
     with oracle.stage("rays"):
-        flip_blocks(oracle, torch.ones_like(oracle.origin))
+        _flip_blocks(oracle)
 
 
-def flip_blocks(oracle: Oracle, signs: Tensor) -> None:
+def _flip_blocks(oracle: Oracle) -> None:
     """A row either tries its next flip or, after one that worked, cuts its ray. None waits."""
+    signs = torch.ones_like(oracle.origin)
     reach = LINF.size(torch.maximum(oracle.high, -oracle.low))
     length, values = oracle.size.minimum(reach), signs.shape[1]
     # The blocks of all stages are numbered as a heap: 1, then 2 and 3, then 4 to 7.
