@@ -17,7 +17,7 @@ Access = Literal["gradients", "scores", "labels"]
 
 _LEAST_SET_UP = 8  # queries that tell how the model takes rows and what it returns
 _COPYING_PASSES = 200
-_BATCH_VALUES, _BATCH_ROWS = 1 << 18, 4096
+_BATCH_VALUES, _BATCH_ROWS = 1 << 19, 4096
 
 
 def read_cap(queries: Any, rows: int) -> int | None:

@@ -15,8 +15,9 @@ from brinkline.evaluation.results import Found
 from brinkline.evaluation.run import entry_point
 from brinkline.evaluation.setting import Common, Setting, open_setting
 from brinkline.evaluation.solving import solve
-from brinkline.evaluation.substitute import substitute, transfer
+from brinkline.evaluation.substitute import substitute
 from brinkline.evaluation.targets import CASES, TargetCase
+from brinkline.evaluation.transfer import transfer
 from brinkline.inputs.data import as_tensor
 from brinkline.inputs.images.folder import holds_images
 from brinkline.inputs.options import check_options

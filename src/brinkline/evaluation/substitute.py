@@ -1,7 +1,6 @@
-"""Attacks that transfer: from models that the user names, or from one trained on the answers."""
+"""The substitute attack: train a net on the model's answers, and transfer from that."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
@@ -10,49 +9,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from brinkline.attacks.queries import transfer as transferring
 from brinkline.attacks.queries.directions import image_axes
-from brinkline.attacks.queries.oracle import Oracle
 from brinkline.core import randomness
 from brinkline.core.errors import InputError
 from brinkline.core.findings import Finding
 from brinkline.core.model import Meter, Model
 from brinkline.core.threat import Threat
-from brinkline.defences.fitting import adam, fit
+from brinkline.defences.fitting import Step, fit
 from brinkline.evaluation.setting import Setting
 from brinkline.evaluation.signs import spread
-from brinkline.evaluation.surrogate import declared_twin, read_surrogate
-from brinkline.inputs.borrowing import in_eval_mode, on_device
+from brinkline.evaluation.transfer import Search, transfer_from
 from brinkline.inputs.data import as_tensor, read_data
-from brinkline.training.architectures import ARCHITECTURES
-from brinkline.training.folder import load_model
-
-Search = Callable[[Oracle], None]
+from brinkline.training.architectures import ARCHITECTURES, Standardise
 
 _STEPS_A_ROUND, _BATCH_ROWS = 100, 64
 _CRAFTED_TOGETHER = 128
-
-
-def transfer(setting: Setting, *, sources: Any = None, tries: int = 1, steps: int = 20) -> Search:
-    """`sources` is a model or a list of models, in any form. Their gradients are averaged."""
-    if sources is None and setting.given is None:
-        raise InputError("transfer needs models to make its examples on: give sources= (--sources)")
-    named = sources.split(",") if isinstance(sources, str) else sources
-    named = named if isinstance(named, list | tuple) else [named] * (named is not None)
-    trust_code = setting.options.get("trust_code", False)
-    networks = [on_device(load_model(one, trust_code=trust_code), setting.device) for one in named]
-
-    def search(oracle: Oracle) -> None:
-        with ExitStack() as borrowed:
-            for network in networks:
-                borrowed.enter_context(in_eval_mode(network))
-            models = [_read_source(setting, network, oracle.problem.x[:4]) for network in networks]
-            models += [] if setting.given is None else [setting.given.model]
-            if not models or not all(model.differentiable for model in models):
-                raise InputError("every source of a transfer must give gradients")
-            _transfer(oracle, models, tries, steps)
-
-    return search
+_SMALLEST_SIDE = 10  # that gets one more convolution
 
 
 def substitute(
@@ -81,8 +53,9 @@ def substitute(
     if len(x) == 0:
         raise InputError("the budget leaves no queries to train a substitute on; raise queries=")
     answers = model.scores(x).argmax(1)
-    is_image = x.ndim == 4 and image_axes(x.shape[1:]) == (-2, -1)
-    build = ARCHITECTURES[architecture or ("small" if is_image else "mlp")]
+    build = ARCHITECTURES[architecture or "mlp"]
+    if architecture is None and image_axes(x.shape[1:]) is not None and x.ndim <= 4:
+        build = _ConvNet
     net = build(x.cpu(), setting.whole.goal.wanted.shape[1]).to(x)
     source = Model(net, Meter(_CRAFTED_TOGETHER))
     for turn in range(rounds):
@@ -98,19 +71,7 @@ def substitute(
     setting.set_up_queries = meter.forward
     message = f"The substitute was trained on {len(x):,} of the model's answers."
     setting.findings.append(Finding("substitute", message))
-    return partial(_transfer, sources=[source], tries=tries, steps=steps)
-
-
-def _transfer(oracle: Oracle, sources: list[Model], tries: int, steps: int) -> None:
-    with oracle.stage("transfer"):
-        transferring.transfer(oracle, sources, tries, steps)
-
-
-def _read_source(setting: Setting, network: Any, rows: Tensor) -> Model:
-    classifier = setting.classifier.with_network(network)
-    classifier = declared_twin(classifier, setting.device) or classifier
-    meter, reject = setting.single_draw.meter, setting.options.get("reject")
-    return read_surrogate(classifier, setting.logits, meter, rows, reject, None, "labels").model
+    return partial(transfer_from, sources=[source], tries=tries, steps=steps)
 
 
 def _read_seeds(setting: Setting, seeds: Any) -> Tensor:
@@ -138,13 +99,41 @@ def _augmented(source: Model, threat: Threat, x: Tensor, answers: Tensor, length
 
 
 def _train(net: nn.Module, x: Tensor, answers: Tensor, seed: int, times: int = 1) -> None:
-    fit(
-        net.requires_grad_(),
-        [x, answers],
-        lambda batch, _: F.cross_entropy(net(batch[0]), batch[1]),
-        epochs=max(times * _STEPS_A_ROUND * _BATCH_ROWS // max(len(x), _BATCH_ROWS), 1),
-        batch_size=_BATCH_ROWS,
-        optimiser=adam(3e-3),
-        seed=seed,
-    )
+    axes = image_axes(x.shape[1:])
+
+    def loss(batch: Sequence[Tensor], _: Step) -> Tensor:
+        # An image that is moved by a pixel most likely keeps its answer, and costs no query.
+        rows = batch[0].roll(torch.randint(-1, 2, [2]).tolist(), axes) if axes else batch[0]
+        return F.cross_entropy(net(rows), batch[1])
+
+    epochs = max(times * _STEPS_A_ROUND * _BATCH_ROWS // max(len(x), _BATCH_ROWS), 1)
+    fit(net.requires_grad_(), [x, answers], loss, epochs=epochs, batch_size=_BATCH_ROWS, seed=seed)
     net.requires_grad_(False)
+
+
+class _ConvNet(nn.Module):
+    """It pools, as most image classifiers do; examples transfer less well from strides."""
+
+    def __init__(self, x: Tensor, classes: int) -> None:
+        super().__init__()
+        hidden = self._channels_first(x)
+        layers, hidden = nn.Sequential(Standardise.of(hidden)), hidden[:1]
+        while len(layers) == 1 or min(hidden.shape[2:]) >= _SMALLEST_SIDE:
+            width = min(12 << len(layers) // 3, 48)
+            kernel, padding = (5, 1) if len(layers) == 1 else (3, 0)
+            convolution = nn.Conv2d(hidden.shape[1], width, kernel, padding=padding)
+            layers.extend([convolution, nn.MaxPool2d(2), nn.ReLU()])
+            hidden = layers[-3:](hidden)
+        dense = nn.Linear(hidden.numel(), 100), nn.ReLU(), nn.Linear(100, classes)
+        self.layers = layers.extend([nn.Flatten(), *dense])
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def forward(self, x: Tensor) -> Tensor:
+        logits: Tensor = self.layers(self._channels_first(x))
+        return logits
+
+    @staticmethod
+    def _channels_first(x: Tensor) -> Tensor:
+        if x.ndim == 3:
+            return x[:, None]
+        return x.movedim(-1, 1) if image_axes(x.shape[1:]) == (-3, -2) else x

@@ -1,13 +1,14 @@
 """Several query attacks on one budget, chosen by the norm, the rows and what the model tells."""
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from brinkline.attacks.queries import starts
 from brinkline.attacks.queries.directions import image_axes
-from brinkline.attacks.queries.evolution import evolve
+from brinkline.attacks.queries.evolution import FEW_VALUES, evolve
 from brinkline.attacks.queries.lines import bisect, farthest
 from brinkline.attacks.queries.mutation import climb, prune
 from brinkline.attacks.queries.oracle import Oracle
@@ -17,8 +18,7 @@ from brinkline.attacks.square import square
 from brinkline.core.judge import Judge
 from brinkline.core.model import Model
 
-_TRANSFERS = 6
-_FEW_VALUES = 100
+_TRANSFERS, _BISECTIONS = 6, 10
 _QUERIES_PER_VALUE = 12  # after which a fresh start gains more than a longer search
 
 
@@ -38,16 +38,16 @@ def best_queries(oracle: Oracle) -> None:
             approach(oracle, oracle.sources, _TRANSFERS)
     if oracle.has_radius and oracle.has_scores:
         _within_the_ball(oracle)
-    if oracle.free_values < _FEW_VALUES:
+    if oracle.free_values < FEW_VALUES:
         _on_a_table(oracle)
     elif oracle.norm.sparse:
         with oracle.stage("evolution", 0.5):
-            _evolve_best(oracle)
+            _evolve(oracle, *_best(oracle))
         with oracle.stage("pruning"):
             prune(oracle)
     else:
         with oracle.stage("evolution"):
-            _evolve_best(oracle)
+            _evolve(oracle, *_best(oracle))
     # What is left belongs to rows with no start at all.
     with oracle.stage("random search"):
         if oracle.has_radius:
@@ -85,29 +85,30 @@ def _within_the_ball(oracle: Oracle) -> None:
 
 def _on_a_table(oracle: Oracle) -> None:
     """A search in few values soon ends in a local optimum, of which a forest has many."""
-    length = max(_QUERIES_PER_VALUE * oracle.free_values, 150)
+    length = max(_QUERIES_PER_VALUE * oracle.free_values, 60)
     turns = max(int(oracle.spare().max()) // (3 * length), 1)
     for turn in range(turns):
         thirds = 3 * (turns - turn)
         with oracle.stage("evolution", 1 / thirds):
-            _evolve_best(oracle)
-        if oracle.has_scores:
-            with oracle.stage("random search", 1 / (thirds - 1)):
+            _evolve(oracle, *(starts.another(oracle, turn // 2 + 1) if turn % 2 else _best(oracle)))
+        if oracle.has_scores or oracle.has_radius:
+            with oracle.stage("random search", (1 if oracle.has_scores else 0.4) / (thirds - 1)):
                 climb(oracle)
         with oracle.stage("pruning", 1 / (thirds - 2) if oracle.has_scores else 2 / (thirds - 1)):
             starts.from_other_rows(oracle, min(8, length // 20))
             prune(oracle)
 
 
-def _evolve_best(oracle: Oracle) -> None:
+def _best(oracle: Oracle) -> tuple[Tensor, Tensor]:
     rows = oracle.started()
-    if not oracle.norm.sparse:
-        evolve(oracle, rows, oracle.best[rows])
-    elif len(rows):
+    return rows, oracle.best[rows]
+
+
+def _evolve(oracle: Oracle, rows: Tensor, start: Tensor) -> None:
+    if len(rows) == 0:
+        return
+    pull = evolve(oracle, rows, start, held=_BISECTIONS * oracle.norm.sparse)
+    if oracle.norm.sparse:
         # The direction in L2 is the boundary's normal, which says what is worth changing.
-        pull = evolve(oracle, rows, oracle.best[rows], max(int(oracle.spare().max()) - 10, 1))
-
-        def path(size: Tensor) -> Tensor:
-            return farthest(oracle, rows, pull, size)
-
-        bisect(oracle, rows, path, torch.zeros_like(pull[:, 0]), oracle.size[rows], 10)
+        path = partial(farthest, oracle, rows, pull)
+        bisect(oracle, rows, path, torch.zeros_like(pull[:, 0]), oracle.size[rows], _BISECTIONS)

@@ -28,7 +28,7 @@ _CYCLES = (3.0, 6.0)  # of the probes on an image, at first and at last
 _SATURATION = 1.5  # in Linf, an average value of a direction is this many times the distance
 _BEYOND_BOX = 2  # how far a direction may point out of the box, in spreads of the probes
 _CHECK_EVERY = 4
-_FEW_VALUES = 100  # below this, a probe is often better than the direction it came from
+FEW_VALUES = 100  # below this, a probe is often better than the direction it came from
 
 
 @dataclass
@@ -40,20 +40,25 @@ class _Walk(Rows):
     error: Tensor  # the share of the last probes that fooled, as -1 to 1
     low: Tensor
     high: Tensor
+    most: Tensor  # a limit on the distance, for when nothing fools
 
 
-def evolve(oracle: Oracle, rows: Tensor, start: Tensor, queries: int | None = None) -> Tensor:
-    """From the changes `start`, which should be near the boundary. Returns the last directions."""
+def evolve(oracle: Oracle, rows: Tensor, start: Tensor, held: int = 0) -> Tensor:
+    """From the changes `start`, which should be near the boundary. Returns the last directions.
+
+    Each row keeps `held` queries.
+    """
     is_linf, ends = oracle.norm is LINF, unit(start)
     distance = LINF.size(start) if is_linf else start.norm(dim=1)
     gain, error = torch.full_like(distance, 0.1), torch.zeros_like(distance)
-    walk = _Walk(rows, ends.clone(), distance, gain, error, oracle.low[rows], oracle.high[rows])
-    spare = int(oracle.spare()[rows].float().median()) if len(rows) else 0
+    low, high = oracle.low[rows], oracle.high[rows]
+    walk = _Walk(rows, ends.clone(), distance, gain, error, low, high, 4 * distance)
+    spare = int(oracle.spare()[rows].median()) - held
     checks = oracle.has_radius / _CHECK_EVERY
-    rounds = int((min(spare, queries or spare) - _LAST_STEPS) / (_PROBES + checks))
+    rounds = int((spare - _LAST_STEPS) / (_PROBES + checks))
     places = torch.arange(len(rows), device=rows.device)
     for turn in range(rounds):
-        is_open = oracle.spare()[walk.row] >= _PROBES + _LAST_STEPS
+        is_open = oracle.spare()[walk.row] >= _PROBES + _LAST_STEPS + held
         if not is_open.all():
             _finish(oracle, walk.take(indices(~is_open)))
             ends[places] = walk.direction
@@ -82,7 +87,7 @@ def _turn(oracle: Oracle, walk: _Walk, spent: int, progress: float) -> None:
         kept = (1 - spread * along[part])[:, :, None]
         probes = torch.addcmul(spread * noise, kept, walk.direction[part, None])
         changes = _scaled(oracle, probes, walk.distance[part, None, None])
-        margins[part] = oracle.ask(walk.row[part], changes, oracle.free_values < _FEW_VALUES)
+        margins[part] = oracle.ask(walk.row[part], changes, oracle.free_values < FEW_VALUES)
     fooled = (margins < 0).to(margins)
     weights = _ranks(margins) if oracle.has_scores else 2 * (fooled - fooled.mean(1, keepdim=True))
     pull = weights @ noise - (weights * along).sum(1, keepdim=True) * walk.direction
@@ -91,10 +96,7 @@ def _turn(oracle: Oracle, walk: _Walk, spent: int, progress: float) -> None:
     # Errors of one sign call for bolder steering, and errors that alternate for less.
     error = 2 * fooled.mean(1) - 1
     walk.gain = (walk.gain * (error * walk.error).exp()).clamp_(1e-4, 0.3)
-    walk.distance, walk.error = walk.distance * (-error * walk.gain).exp(), error
-    most = 2 * torch.maximum(walk.high, -walk.low).norm(dim=1) if spent % 128 == 0 else None
-    if most is not None:
-        walk.distance = walk.distance.minimum(most)
+    walk.distance, walk.error = (walk.distance * (-error * walk.gain).exp()).fmin(walk.most), error
 
 
 def _scaled(oracle: Oracle, direction: Tensor, distance: Tensor) -> Tensor:

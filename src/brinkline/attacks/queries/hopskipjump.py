@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from brinkline.attacks.queries import directions
-from brinkline.attacks.queries.lines import bisect, cut_to
+from brinkline.attacks.queries.lines import shorten
 from brinkline.attacks.queries.oracle import Oracle
 from brinkline.attacks.queries.starts import find_starts
 from brinkline.core.norms import clip
@@ -25,9 +25,8 @@ def hopskipjump(oracle: Oracle, *, probes: int = 30, probe_radius: float = 0.1) 
             affordable = int(oracle.spare()[rows].min()) - _BISECTIONS - _HALVINGS
             count = min(int(probes * math.sqrt(turn)), affordable)
             normal = _normal(oracle, rows, change[rows], count, probe_radius)
-            change[rows] = _to_boundary(
-                oracle, rows, _jump(oracle, rows, change[rows], normal, turn)
-            )
+            beyond = _jump(oracle, rows, change[rows], normal, turn)
+            change[rows] = shorten(oracle, rows, beyond, oracle.norm.size(beyond), _BISECTIONS)
 
 
 def _normal(oracle: Oracle, rows: Tensor, change: Tensor, count: int, radius: float) -> Tensor:
@@ -58,11 +57,3 @@ def _jump(oracle: Oracle, rows: Tensor, change: Tensor, normal: Tensor, turn: in
         fooled = oracle.fools(rows[left], tried)
         change[left[fooled]], left = tried[fooled], left[~fooled]
     return change
-
-
-def _to_boundary(oracle: Oracle, rows: Tensor, change: Tensor) -> Tensor:
-    def path(size: Tensor) -> Tensor:
-        return cut_to(oracle, rows, change, size)
-
-    far = oracle.norm.size(change)
-    return path(bisect(oracle, rows, path, torch.zeros_like(far), far, _BISECTIONS))

@@ -41,10 +41,14 @@ def _shaped(oracle: Oracle, rows: Tensor, changes: Tensor) -> list[Tensor]:
     return [each.view(len(rows), *oracle.shape) for each in flat]
 
 
-def shorten(oracle: Oracle, rows: Tensor, changes: Tensor, far: Tensor, steps: int) -> None:
+def shorten(oracle: Oracle, rows: Tensor, changes: Tensor, far: Tensor, steps: int) -> Tensor:
     """Cut `changes`, which fool at the sizes `far`, for as long as they still do."""
 
     def path(size: Tensor) -> Tensor:
         return cut_to(oracle, rows, changes, size)
 
-    bisect(oracle, rows, path, torch.zeros_like(far), far, steps)
+    return (
+        path(bisect(oracle, rows, path, torch.zeros_like(far), far, steps))
+        if len(rows)
+        else changes
+    )

@@ -48,7 +48,7 @@ def prune(oracle: Oracle) -> None:
             at = open_[part]
             sizes = size[at, None] * (1 - size.new_tensor(_CUTS) * (oracle.norm is LINF))
             tried = _mutated(oracle, rows[at], change[at], sizes, fills=False)
-            sizes = oracle.norm.size(tried.view(-1, *oracle.shape)).view_as(sizes)
+            sizes = oracle.size_of(tried)
             least, which = sizes.masked_fill_(oracle.ask(rows[at], tried) >= 0, torch.inf).min(1)
             better = indices(least.isfinite())
             change[at[better]], size[at[better]] = tried[better, which[better]], least[better]
@@ -115,7 +115,7 @@ class _Mutation:
 
     def swapped(self) -> Tensor:
         kept = self._cut(self.change.masked_fill(self.is_old, 0), self.size)
-        room = self.size - self.oracle.norm.size(kept.view(-1, *self.oracle.shape))
+        room = self.size - self.oracle.size_of(kept)
         room = (room * (2 * self.filling).clamp_max(1)).floor()
         fresh = self._extremes(self.size.new_tensor(torch.inf))
         return kept + self._cut(fresh * (self.is_new & (kept == 0)), room)

@@ -17,7 +17,7 @@ from brinkline.core.rows import indices, rank_in_group
 # little further out. That of a random model fools only half of the draws, and needs much more.
 _STRETCHES, _RANDOM_STRETCHES = (1.0003, 1.0), (1.03, 1.15, 1.5)
 _ROUNDING = 1e-4  # of the radius
-_CHUNK_VALUES = 1 << 18  # what stays in a processor's cache
+_CHUNK_VALUES = 1 << 19  # fewer pay for more calls, and more leave the processor's cache
 
 
 @dataclass(frozen=True)
@@ -87,6 +87,9 @@ class Oracle:
         """From the data's units."""
         return difference * torch.where(self.unit > 0, 1 / self.unit, 0)
 
+    def size_of(self, changes: Tensor) -> Tensor:
+        return self.norm.size(changes.reshape(-1, *self.shape)).view(changes.shape[:-1])
+
     def spare(self) -> Tensor:
         """The queries that each row may still spend on searching; none if it is settled."""
         settled = self.judge.success if self.has_radius else self.size == 0
@@ -120,6 +123,7 @@ class Oracle:
         """Slices of `count` rows, small enough to hold `each` changes for every one."""
         size = max(_CHUNK_VALUES // (each * self.origin.shape[1]), 1)
         size = max(size, math.ceil(self.problem.model.meter.batch_size / each))
+        size = math.ceil(count / max(round(count / size), 1))
         return (slice(first, first + size) for first in range(0, count, size))
 
     def fools(self, rows: Tensor, changes: Tensor) -> Tensor:
@@ -173,7 +177,7 @@ class Oracle:
             return
         changes = self.as_change(points[row, try_] - self.origin[rows[row]])
         sizes = points.new_full(fooled.shape, torch.inf)
-        sizes[row, try_] = self.norm.size(changes.view(-1, *self.shape))
+        sizes[row, try_] = self.size_of(changes)
         size, try_ = sizes.min(1)
         row = indices(size < self.size[rows])
         rows, points, size = rows[row], points[row, try_[row]], size[row]

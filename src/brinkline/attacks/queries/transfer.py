@@ -35,7 +35,7 @@ def approach(oracle: Oracle, sources: Sequence[Model], tries: int, steps: int = 
     for turn in range(tries):
         if len(rows := oracle.started()):
             changes = craft(oracle, sources, rows, 0.7 * oracle.size[rows], turn, steps)
-            offer(oracle, rows, changes, stretch=True)
+            offer(oracle, rows, changes[:, None], stretch=True)
 
 
 def craft(

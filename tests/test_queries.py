@@ -1,0 +1,209 @@
+"""Models that only answer queries, against the known optimum of a linear model and of a tree."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from models import linear_model, lowest_margins, rows_for, small_cnn, true_distance, truly_broken
+
+import brinkline as bl
+
+MODEL = linear_model(features=12, classes=3)
+X, Y = rows_for(MODEL, rows=20)
+WEIGHT, BIAS = (value.detach().numpy() for value in MODEL.parameters())
+RADII = {"linf": 0.06, "l2": 0.17, "l1": 0.3, "l0": 1}
+
+
+def scores(x):
+    return x.astype(np.float32).reshape(len(x), -1) @ WEIGHT.T + BIAS  # fails on a tensor
+
+
+def probabilities(x):
+    shares = np.exp(scores(np.asarray(x)))
+    return shares / shares.sum(1, keepdims=True)
+
+
+def labels(x):
+    return scores(x).argmax(1)
+
+
+def noisy_labels(x):
+    return (scores(x) + 0.2 * np.random.randn(len(x), 3)).argmax(1)  # noqa: NPY002
+
+
+class Counted:
+    def __init__(self, function):
+        self.function, self.rows, self.calls = function, 0, 0
+
+    def __call__(self, x):
+        self.rows, self.calls = self.rows + len(x), self.calls + 1
+        return self.function(x)
+
+
+@pytest.mark.parametrize("norm", RADII)
+@pytest.mark.parametrize(("function", "access"), [(labels, "labels"), (probabilities, "scores")])
+def test_evaluate_breaks_what_gradients_break(function, access, norm):
+    options = {"norm": norm, "eps": RADII[norm]}
+    surely = bl.evaluate(MODEL, (X, Y), prove=False, **options).broken
+
+    result = bl.evaluate(function, (X, Y), effort="quick", **options)
+
+    assert 0 < surely.sum() < len(X)
+    assert torch.equal(result.broken, surely)
+    assert result.details["access"] == access
+    assert "weaker evidence" in result.findings[-1].message
+    assert not result.trustworthy
+
+
+@pytest.mark.parametrize(
+    ("method", "norm", "slack"),
+    [
+        ("queries", "l2", 1.03),
+        ("queries", "linf", 1.01),
+        ("hopskipjump", "l2", 1.06),
+        ("hopskipjump", "linf", 1.1),
+        ("rays", "linf", 1.01),
+    ],
+)
+def test_labels_alone_find_the_smallest_change(method, norm, slack):
+    found = bl.attack(labels, (X, Y), method, norm=norm, queries=400)
+
+    excess = found.distance / true_distance(MODEL, X, Y, norm)
+    assert (MODEL(found.adversarial).argmax(1) != Y).all()
+    assert excess.min() > 0.999
+    assert excess.median() < slack
+
+
+@pytest.mark.parametrize(("norm", "eps"), [("linf", 0.06), ("l2", 0.17)])
+@pytest.mark.parametrize(("method", "share"), [("spsa", 0.9), ("substitute", 0.5)])
+def test_attacks_within_a_radius(method, share, norm, eps):
+    model = linear_model(features=12, classes=2)
+    x, y = rows_for(model, rows=30)
+    options = {"rounds": 2, "seeds": rows_for(model, 300, seed=1)[0]} if share < 0.9 else {}
+
+    found = bl.attack(model, (x, y), method, norm=norm, eps=eps, queries=200, **options)
+
+    assert (found.success >= truly_broken(model, x, y, norm, share * eps)).all()
+    assert (found.success <= truly_broken(model, x, y, norm, eps)).all()
+
+
+def test_transfer_spends_one_query_a_row():
+    model, other = Counted(lambda x: MODEL(x).argmax(1)), linear_model(12, 3)
+    other[1].weight.data += 0.05
+
+    found = bl.attack(model, (X, Y), "transfer", eps=0.06, sources=[other, MODEL])
+
+    assert (found.success >= truly_broken(MODEL, X, Y, "linf", 0.04)).all()
+    assert model.rows < 2 * len(X) + 70
+    with pytest.raises(bl.InputError, match="sources="):
+        bl.attack(model, (X, Y), "transfer", eps=0.06)
+
+
+CALLS = [
+    (bl.evaluate, {"eps": 0.02}),
+    (bl.evaluate, {"eps": 0.1, "norm": "l2", "surrogate": MODEL}),
+    (bl.evaluate, {"eps": 0}),
+    (bl.distance, {"norm": "l1"}),
+    (bl.distance, {"norm": "l0", "targets": 1}),
+    (bl.distance, {"pixels": "8bit"}),
+    (bl.attack, {"method": "square", "eps": 0.02}),
+    (bl.attack, {"method": "hopskipjump", "targets": "worst"}),
+    (bl.attack, {"method": "rays", "eps": 0.02}),
+]
+
+
+@pytest.mark.parametrize(("call", "options"), CALLS)
+@pytest.mark.parametrize(
+    ("function", "rows", "queries"),
+    [(labels, 1, 12), (scores, 7, 5), (labels, 3, 61), (scores, 2, 130), (noisy_labels, 20, 70)],
+)
+def test_the_budget_is_never_exceeded(call, options, function, rows, queries):
+    model, x = Counted(function), (X[:rows] * 255).round() / 255
+    result = call(model, (x, Y[:rows]), queries=queries, **options)
+    assert model.rows == result.cost.forward_passes <= rows * queries
+
+
+@given(st.integers(1, 12))
+def test_a_tiny_budget_is_kept_or_refused(queries):
+    model = Counted(labels)
+    try:
+        bl.distance(model, (X[:2], Y[:2]), queries=queries)
+    except bl.InputError as error:
+        assert "queries" in str(error)  # noqa: PT017
+    assert model.rows <= 2 * queries
+
+
+def test_queries_are_batched_and_make_any_model_a_black_box():
+    model = Counted(MODEL)
+    assert bl.evaluate(model, (X, Y), eps=0.03, queries=500).details["access"] == "scores"
+    assert model.calls < model.rows / 20
+    assert bl.evaluate(MODEL, (X, Y), eps=0.03, prove=False).details["access"] == "gradients"
+
+
+def test_an_opaque_model_is_not_probed_for_gradients():
+    model = Counted(labels)
+    assert bl.evaluate(model, (X, Y), eps=1).robust_accuracy == 0
+    assert model.rows < 5 * len(X) + 70
+
+
+def test_a_pocket_that_noise_never_hits_is_reached_from_another_row():
+    def pocket(x):
+        return (np.abs(x.astype(float) - 0.7).max(1) < 0.05).astype(int)
+
+    x = torch.cat([0.55 + 0.02 * X[:5], torch.full((1, 12), 0.7)])
+    found = bl.distance(pocket, (x, [0] * 5 + [1]), norm="linf", queries=300)
+    torch.testing.assert_close(found.distance[:5], 0.65 - x[:5].amin(1), rtol=0.02, atol=0)
+
+
+def test_columns_keep_their_own_radius_and_whole_numbers():
+    scale, seen = torch.tensor([1000.0] * 6 + [1.0] * 6), []
+    x = torch.cat([(1000 * X[:, :6]).round(), X[:, 6:]], 1)
+    eps = 0.06 * scale * (torch.arange(12) != 11)
+
+    def table(rows):
+        seen.append(rows.astype(float)[:, :6])
+        return labels(rows / scale.numpy())
+
+    options = {"bounds": (0, scale), "integer": list(range(6)), "queries": 400}
+    result = bl.evaluate(table, (x, Y), eps=eps, **options)
+
+    assert torch.equal(result.broken, truly_broken(MODEL, x / scale, Y, "linf", eps / scale))
+    assert not (np.concatenate(seen) % 1).any()
+
+
+def test_a_random_model_is_judged_on_fresh_draws():
+    result = bl.evaluate(noisy_labels, (X, Y), eps=0.06, queries=1000)
+
+    margins = lowest_margins(MODEL, X, Y, "linf", 0.06).amin(1)
+    assert (result.broken >= (margins < -0.3)).all()
+    assert (result.broken <= (margins < 0.15)).all()
+
+
+@pytest.mark.parametrize("norm", ["l2", "linf"])
+def test_images_with_their_channels_last(norm):
+    net = small_cnn()
+    x, y = rows_for(net, rows=6, shape=(3, 8, 8))
+    near = bl.distance(net, (x, y), norm=norm, effort="quick")
+
+    def last(images):
+        return net(torch.from_numpy(images.transpose(0, 3, 1, 2))).argmax(1).numpy()
+
+    found = bl.distance(last, (x.movedim(1, -1), y), norm=norm, queries=2000)
+
+    assert found.median < 1.6 * near.median
+
+
+@pytest.mark.parametrize(
+    ("method", "options", "cause"),
+    [
+        ("spsa", {"eps": 0.1}, "only labels"),
+        ("pgd", {"eps": 0.1}, "needs gradients"),
+        ("pgd", {"eps": 0.1, "queries": 10}, "takes no queries"),
+        ("rays", {"queries": 0}, "queries must be"),
+        ("substitute", {"eps": 0.1, "seeds": torch.zeros(5, 3)}, "shape"),
+    ],
+)
+def test_refusals(method, options, cause):
+    with pytest.raises(bl.InputError, match=cause):
+        bl.attack(labels, (X, Y), method, **options)
