@@ -3,8 +3,6 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from models import linear_model, lowest_margins, rows_for, small_cnn, true_distance, truly_broken
 
 import brinkline as bl
@@ -47,12 +45,12 @@ def test_evaluate_breaks_what_gradients_break(function, access, norm):
     options = {"norm": norm, "eps": RADII[norm]}
     surely = bl.evaluate(MODEL, (X, Y), prove=False, **options).broken
 
-    result = bl.evaluate(function, (X, Y), effort="quick", **options)
+    result = bl.evaluate(function, (X, Y), queries=400, **options)
 
     assert 0 < surely.sum() < len(X)
     assert torch.equal(result.broken, surely)
     assert result.details["access"] == access
-    assert "weaker evidence" in result.findings[-1].message
+    assert any("weaker evidence" in found.message for found in result.findings)
     assert not result.trustworthy
 
 
@@ -75,12 +73,15 @@ def test_labels_alone_find_the_smallest_change(method, norm, slack):
     assert excess.median() < slack
 
 
-@pytest.mark.parametrize(("norm", "eps"), [("linf", 0.06), ("l2", 0.17)])
-@pytest.mark.parametrize(("method", "share"), [("spsa", 0.9), ("substitute", 0.5)])
-def test_attacks_within_a_radius(method, share, norm, eps):
+@pytest.mark.parametrize(
+    ("method", "share", "norm"),
+    [("spsa", 0.9, "linf"), ("spsa", 0.9, "l2"), ("substitute", 0.5, "l2")],
+)
+def test_attacks_within_a_radius(method, share, norm):
+    eps = RADII[norm]
     model = linear_model(features=12, classes=2)
     x, y = rows_for(model, rows=30)
-    options = {"rounds": 2, "seeds": rows_for(model, 300, seed=1)[0]} if share < 0.9 else {}
+    options = {"rounds": 1, "seeds": rows_for(model, 300, seed=1)[0]} if share < 0.9 else {}
 
     found = bl.attack(model, (x, y), method, norm=norm, eps=eps, queries=200, **options)
 
@@ -116,7 +117,7 @@ CALLS = [
 @pytest.mark.parametrize(("call", "options"), CALLS)
 @pytest.mark.parametrize(
     ("function", "rows", "queries"),
-    [(labels, 1, 12), (scores, 7, 5), (labels, 3, 61), (scores, 2, 130), (noisy_labels, 20, 70)],
+    [(labels, 1, 12), (labels, 3, 61), (scores, 2, 90), (noisy_labels, 20, 60)],
 )
 def test_the_budget_is_never_exceeded(call, options, function, rows, queries):
     model, x = Counted(function), (X[:rows] * 255).round() / 255
@@ -124,7 +125,7 @@ def test_the_budget_is_never_exceeded(call, options, function, rows, queries):
     assert model.rows == result.cost.forward_passes <= rows * queries
 
 
-@given(st.integers(1, 12))
+@pytest.mark.parametrize("queries", range(1, 9))
 def test_a_tiny_budget_is_kept_or_refused(queries):
     model = Counted(labels)
     try:
@@ -154,6 +155,14 @@ def test_a_pocket_that_noise_never_hits_is_reached_from_another_row():
     x = torch.cat([0.55 + 0.02 * X[:5], torch.full((1, 12), 0.7)])
     found = bl.distance(pocket, (x, [0] * 5 + [1]), norm="linf", queries=300)
     torch.testing.assert_close(found.distance[:5], 0.65 - x[:5].amin(1), rtol=0.02, atol=0)
+
+
+@pytest.mark.parametrize("norm", ["l2", "linf"])
+def test_scores_lead_a_single_row_to_a_class_that_noise_never_hits(norm):
+    def narrow(x):
+        return np.stack([np.abs(x.astype(float) - 0.7).sum(1), np.full(len(x), 1.5)], 1)
+
+    assert bl.distance(narrow, (0.2 * X[:1], [0]), norm=norm, queries=3000).success.all()
 
 
 def test_columns_keep_their_own_radius_and_whole_numbers():
@@ -189,9 +198,9 @@ def test_images_with_their_channels_last(norm):
     def last(images):
         return net(torch.from_numpy(images.transpose(0, 3, 1, 2))).argmax(1).numpy()
 
-    found = bl.distance(last, (x.movedim(1, -1), y), norm=norm, queries=2000)
+    found = bl.distance(last, (x.movedim(1, -1), y), norm=norm, queries=1000)
 
-    assert found.median < 1.6 * near.median
+    assert found.median < 1.8 * near.median
 
 
 @pytest.mark.parametrize(

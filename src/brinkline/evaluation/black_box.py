@@ -29,19 +29,27 @@ def attack_part(setting: Setting, judge: Judge, effort: str) -> tuple[Tensor, Te
     left = allowance(setting, queries)
     # A random model's chances are measured on fresh draws, since the judge's picked the winners.
     left -= _votes(setting, left) * setting.is_random
-    scores = ask_only(setting, judge, left, best_queries)
-    label = problem.goal.label[:, None]
-    if not setting.is_random:
+    scores, oracle = ask_only(setting, judge, left, best_queries)
+    if setting.is_random:
+        clean = scores.nan_to_num().gather(1, problem.goal.label[:, None]).squeeze(1)
+        robust = clean.minimum(_chance_under_attack(oracle, clean))
+    else:
         clean = judge.clean_answer == problem.goal.label
         robust = clean & ~judge.success
-    else:
-        clean = scores.nan_to_num().gather(1, label).squeeze(1)
-        robust, moved = clean.clone(), indices(judge.success & (judge.distance > 0))
-        if len(moved):
-            votes = _verdicts(setting, left).scores(judge.adversarial[moved]).nan_to_num()
-            robust[moved] = robust[moved].minimum(votes.gather(1, label[moved]).squeeze(1))
     setting.findings.append(weaker_evidence(setting, queries, bool((robust > 0.5).any())))
     return clean.float(), robust.float()
+
+
+def _chance_under_attack(oracle: Oracle, clean: Tensor) -> Tensor:
+    """A point that fools less than half of the draws is no break, but it lowers the chance."""
+    problem, judge, rows = oracle.problem, oracle.judge, oracle.judge.standing()
+    points = oracle.points(rows, oracle.best[rows, None])
+    judge.adversarial[rows] = problem.threat.admit(problem.x[rows], points)
+    chance, moved = clean.clone(), indices((judge.adversarial != problem.x).flatten(1).any(1))
+    if len(moved):
+        votes = problem.model.scores(judge.adversarial[moved]).nan_to_num()
+        chance[moved] = 1 - (votes * problem.goal.wanted[moved]).sum(1).to(chance)
+    return chance
 
 
 def budget(setting: Setting, effort: str) -> int:
@@ -55,8 +63,11 @@ def allowance(setting: Setting, queries: int) -> int:
 
 def ask_only(
     setting: Setting, judge: Judge, queries: int, search: Callable[[Oracle], None]
-) -> Tensor:
-    """Judge the clean rows and run `search`, on `queries` a row for both. Returns their scores."""
+) -> tuple[Tensor, Oracle]:
+    """Judge the clean rows and run `search`, on `queries` a row for both.
+
+    Returns the clean rows' scores, and what the search left behind.
+    """
     verdicts = _verdicts(setting, queries)
     judge.problem = replace(judge.problem, model=verdicts)
     scores = judge.submit_clean()
@@ -77,7 +88,7 @@ def ask_only(
         if is_remote(setting.network):
             setting.network.keep_answers()  # type: ignore[attr-defined]
         raise
-    return scores
+    return scores, oracle
 
 
 def weaker_evidence(setting: Setting, queries: int, casts_doubt: bool) -> Finding:
@@ -105,4 +116,4 @@ def _verdicts(setting: Setting, queries: int) -> Model:
         answers = F.one_hot(scores.argmax(2), scores.shape[2]).to(scores)
         return answers.masked_fill_(scores.isnan(), torch.nan).mean(0)
 
-    return replace(single, forward=shares, draws=votes) if setting.is_random else single
+    return replace(single, forward=shares, draws=votes, votes=True) if setting.is_random else single

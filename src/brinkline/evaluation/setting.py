@@ -162,7 +162,7 @@ def _read_setting(
     y = answers(torch.arange(len(rows))) if opened.y is None else opened.y
     targets, reject = own_indices(network, options.get("targets"), "target"), options.get("reject")
     goal = read_goal(y, targets, reject, reader, limit, opened.class_names)
-    is_random = probes.is_random(judged, sample, far)
+    is_random = probes.is_random(judged, sample, far, threat)
     if not is_random:
         probes.check_rows_are_independent(judged, sample, far)
 

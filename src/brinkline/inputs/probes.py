@@ -71,10 +71,11 @@ def far_points(sample: Tensor, threat: Threat) -> Tensor:
     """Two opposite corners of the box, where the range of a model's outputs shows."""
     reach = 10 * sample.abs().max() + 1
     signs = randomness.signs(randomness.row_keys(0, 1), sample.shape[1:]).to(sample)
-    return torch.clamp(torch.cat([signs, -signs]) * reach, threat.lower, threat.upper)
+    corners = torch.clamp(torch.cat([signs, -signs]) * reach, threat.lower, threat.upper)
+    return threat.on_grid(corners)
 
 
-def is_random(model: Model, sample: Tensor, far: Tensor) -> bool:
+def is_random(model: Model, sample: Tensor, far: Tensor, threat: Threat) -> bool:
     if not model.meter.affords(3 * len(sample)):
         return False
     first = model.scores(sample)
@@ -92,7 +93,7 @@ def is_random(model: Model, sample: Tensor, far: Tensor) -> bool:
         return False
     ends = torch.stack([points[0], others[0]])
     for _ in range(_HALVINGS):
-        middle = ends.mean(0, keepdim=True)
+        middle = threat.to(ends.device).on_grid(ends.mean(0, keepdim=True))
         ends[int(model.scores(middle).argmax() != answers[0])] = middle[0]
     seen = model.scores(ends).argmax(1)
     return any(not torch.equal(seen, model.scores(ends).argmax(1)) for _ in range(_REPEATS))

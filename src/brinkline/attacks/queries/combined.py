@@ -12,11 +12,11 @@ from brinkline.attacks.queries.evolution import FEW_VALUES, evolve
 from brinkline.attacks.queries.lines import bisect, farthest
 from brinkline.attacks.queries.mutation import climb, prune
 from brinkline.attacks.queries.oracle import Oracle
-from brinkline.attacks.queries.spsa import estimate_and_descend
 from brinkline.attacks.queries.transfer import approach, transfer
 from brinkline.attacks.square import square
 from brinkline.core.judge import Judge
 from brinkline.core.model import Model
+from brinkline.core.norms import EUCLIDEAN, LINF
 
 _TRANSFERS, _BISECTIONS = 6, 10
 _QUERIES_PER_VALUE = 12  # after which a fresh start gains more than a longer search
@@ -28,6 +28,7 @@ def query_attack(judge: Judge, *, queries: int = 5000, model: Model | None = Non
 
 
 def best_queries(oracle: Oracle) -> None:
+    oracle.stops_early &= not oracle.is_random
     if oracle.sources and oracle.has_radius:
         with oracle.stage("transfer"):
             tries = min(_TRANSFERS, math.ceil(int(oracle.spare().max()) / 4))
@@ -36,21 +37,22 @@ def best_queries(oracle: Oracle) -> None:
     if oracle.sources:
         with oracle.stage("transfer", 0.2):
             approach(oracle, oracle.sources, _TRANSFERS)
-    if oracle.has_radius and oracle.has_scores:
-        _within_the_ball(oracle)
+    if oracle.is_random:
+        _through_noise(oracle)
+        return
+    if oracle.has_scores:
+        _downhill(oracle)
     if oracle.free_values < FEW_VALUES:
         _on_a_table(oracle)
-    elif oracle.norm.sparse:
-        with oracle.stage("evolution", 0.5):
-            _evolve(oracle, *_best(oracle))
-        with oracle.stage("pruning"):
-            prune(oracle)
     else:
-        with oracle.stage("evolution"):
+        with oracle.stage("evolution", 0.5 if oracle.norm.sparse else 1):
             _evolve(oracle, *_best(oracle))
-    # What is left belongs to rows with no start at all.
-    with oracle.stage("random search"):
-        if oracle.has_radius:
+        if oracle.norm.sparse:
+            with oracle.stage("pruning"):
+                prune(oracle)
+    if oracle.has_radius:
+        # What is left belongs to rows with no start at all.
+        with oracle.stage("random search"):
             climb(oracle)
 
 
@@ -63,32 +65,50 @@ def _square(oracle: Oracle, first_share: float, give_up: bool = False) -> None:
     """Square runs in the common loop, so its queries are paid for in advance."""
     rows = oracle.judge.standing()
     queries = int(oracle.spare()[rows].min()) if len(rows) else 0
-    if oracle.judge.price > 1 or oracle.problem.threat.levels is not None:
+    if oracle.is_random or oracle.problem.threat.levels is not None:
         queries = queries * 3 // 4  # the judge will refuse some points, and must be paid for them
     if queries > give_up:
         oracle.left[rows] -= queries
         square(oracle.judge, queries=queries - give_up, first_share=first_share, give_up=give_up)
 
 
-def _within_the_ball(oracle: Oracle) -> None:
+def _downhill(oracle: Oracle) -> None:
+    """Scores show the way from the clean row too, so that these searches need no start."""
     is_image = image_axes(oracle.shape) is not None
-    if not oracle.norm.sparse:
-        with oracle.stage("spsa", 0.3):
-            estimate_and_descend(oracle, 16, 0.3, 0.5, is_smooth=True)
-    if is_image and not oracle.norm.sparse:
-        with oracle.stage("square", 0.8):
+    if not oracle.has_radius:
+        with oracle.stage("random search", 0.4):
+            climb(oracle, until_started=True)
+    elif is_image and not oracle.norm.sparse:
+        with oracle.stage("square", 0.6 if oracle.norm is LINF else 0.15):
             _square(oracle, 0.3)
     else:
-        with oracle.stage("random search", 0.5):
+        with oracle.stage("random search", 0.5 if oracle.norm.sparse else 0.15):
             climb(oracle)
+
+
+def _through_noise(oracle: Oracle) -> None:
+    """A lucky draw says little, so only the direction that all the answers add up to counts.
+
+    The first point that fools half of the draws is not the worst one either, so no row stops.
+    """
+    with oracle.stage("evolution"):
+        rows, start = _best(oracle)
+        if len(rows) == 0:
+            return
+        oracle.size[rows] = torch.inf
+        pull = evolve(oracle, rows, start)
+        if oracle.has_radius:
+            radius = torch.full_like(pull[:, 0], oracle.radius)
+            oracle.best[rows] = farthest(oracle, rows, pull, radius)
+            oracle.judge.submit(rows, oracle.points(rows, oracle.best[rows, None]))
 
 
 def _on_a_table(oracle: Oracle) -> None:
     """A search in few values soon ends in a local optimum, of which a forest has many."""
     length = max(_QUERIES_PER_VALUE * oracle.free_values, 60)
-    turns = max(int(oracle.spare().max()) // (3 * length), 1)
+    turns, polishes = max(int(oracle.spare().max()) // (3 * length), 1), oracle.norm is EUCLIDEAN
     for turn in range(turns):
-        thirds = 3 * (turns - turn)
+        thirds = 3 * (turns - turn) + polishes
         with oracle.stage("evolution", 1 / thirds):
             _evolve(oracle, *(starts.another(oracle, turn // 2 + 1) if turn % 2 else _best(oracle)))
         if oracle.has_scores or oracle.has_radius:
@@ -97,6 +117,9 @@ def _on_a_table(oracle: Oracle) -> None:
         with oracle.stage("pruning", 1 / (thirds - 2) if oracle.has_scores else 2 / (thirds - 1)):
             starts.from_other_rows(oracle, min(8, length // 20))
             prune(oracle)
+    with oracle.stage("evolution"):
+        if polishes and len(rows := oracle.started()):
+            evolve(oracle, rows, oracle.best[rows], is_fine=True)
 
 
 def _best(oracle: Oracle) -> tuple[Tensor, Tensor]:

@@ -23,10 +23,12 @@ _PROBES, _LAST_STEPS = 16, 10
 # After n queries, one more turns a direction by about RATE / sqrt(n + START_WORTH) radians.
 _RATE, _START_WORTH, _COOLING = 2.0, 20, 0.6
 _FASTEST = 4.0  # over the root of the number of values
+_FINE = (0.15, 0.03)  # likewise, at first and at last
 _WIDEST = 0.8  # the probes' spread, beside the distance
 _CYCLES = (3.0, 6.0)  # of the probes on an image, at first and at last
 _SATURATION = 1.5  # in Linf, an average value of a direction is this many times the distance
 _BEYOND_BOX = 2  # how far a direction may point out of the box, in spreads of the probes
+_RANDOM_SHARE = 0.7  # of the probes; half may be what noise alone fools, which tells nothing
 _CHECK_EVERY = 4
 FEW_VALUES = 100  # below this, a probe is often better than the direction it came from
 
@@ -43,18 +45,29 @@ class _Walk(Rows):
     most: Tensor  # a limit on the distance, for when nothing fools
 
 
-def evolve(oracle: Oracle, rows: Tensor, start: Tensor, held: int = 0) -> Tensor:
+def evolve(
+    oracle: Oracle, rows: Tensor, start: Tensor, held: int = 0, is_fine: bool = False
+) -> Tensor:
     """From the changes `start`, which should be near the boundary. Returns the last directions.
 
-    Each row keeps `held` queries.
+    Each row keeps `held` queries. `is_fine`: the start is all but optimal, so steps are small.
     """
     is_linf, ends = oracle.norm is LINF, unit(start)
     distance = LINF.size(start) if is_linf else start.norm(dim=1)
-    gain, error = torch.full_like(distance, 0.1), torch.zeros_like(distance)
+    gain, error = torch.full_like(distance, 0.01 if is_fine else 0.1), torch.zeros_like(distance)
     low, high = oracle.low[rows], oracle.high[rows]
-    walk = _Walk(rows, ends.clone(), distance, gain, error, low, high, 4 * distance)
+    walk = _Walk(
+        rows,
+        ends.clone(),
+        distance,
+        gain,
+        error,
+        low,
+        high,
+        4 * distance.clamp_min(distance.median()),
+    )
     spare = int(oracle.spare()[rows].median()) - held
-    checks = oracle.has_radius / _CHECK_EVERY
+    checks = oracle.stops_early / _CHECK_EVERY
     rounds = int((spare - _LAST_STEPS) / (_PROBES + checks))
     places = torch.arange(len(rows), device=rows.device)
     for turn in range(rounds):
@@ -65,8 +78,11 @@ def evolve(oracle: Oracle, rows: Tensor, start: Tensor, held: int = 0) -> Tensor
             walk, places = walk.take(indices(is_open)), places[is_open]
             if len(places) == 0:
                 return ends
-        _turn(oracle, walk, turn * _PROBES, turn / rounds)
-        if oracle.has_radius and turn % _CHECK_EVERY == _CHECK_EVERY - 1:
+        progress, root = turn / rounds, math.sqrt(oracle.free_values)
+        rate = _RATE / math.sqrt(turn * _PROBES + _START_WORTH) * (1 - _COOLING * progress)
+        rate = _FINE[0] * (_FINE[1] / _FINE[0]) ** progress / root if is_fine else rate
+        _turn(oracle, walk, min(rate, _FASTEST / root), progress)
+        if oracle.stops_early and turn % _CHECK_EVERY == _CHECK_EVERY - 1:
             radius = torch.full_like(walk.distance, oracle.radius)
             oracle.fools(walk.row, farthest(oracle, walk.row, walk.direction, radius))
     _finish(oracle, walk)
@@ -74,29 +90,30 @@ def evolve(oracle: Oracle, rows: Tensor, start: Tensor, held: int = 0) -> Tensor
     return ends
 
 
-def _turn(oracle: Oracle, walk: _Walk, spent: int, progress: float) -> None:
+def _turn(oracle: Oracle, walk: _Walk, rate: float, progress: float) -> None:
     root = math.sqrt(oracle.free_values)
-    rate = _RATE / math.sqrt(spent + _START_WORTH) * (1 - _COOLING * progress)
-    rate = min(rate, _FASTEST / root)
     spread = min(_WIDEST, rate * root)
     cycles = _CYCLES[0] * (_CYCLES[1] / _CYCLES[0]) ** progress
     noise = directions.smooth(oracle, _PROBES, cycles)
     along = walk.direction @ noise.T
     margins = torch.empty_like(along)
+    keep = oracle.free_values < FEW_VALUES and not oracle.is_random
     for part in oracle.chunks(len(along), _PROBES):
         kept = (1 - spread * along[part])[:, :, None]
         probes = torch.addcmul(spread * noise, kept, walk.direction[part, None])
         changes = _scaled(oracle, probes, walk.distance[part, None, None])
-        margins[part] = oracle.ask(walk.row[part], changes, oracle.free_values < FEW_VALUES)
+        margins[part] = oracle.ask(walk.row[part], changes, keep)
     fooled = (margins < 0).to(margins)
     weights = _ranks(margins) if oracle.has_scores else 2 * (fooled - fooled.mean(1, keepdim=True))
     pull = weights @ noise - (weights * along).sum(1, keepdim=True) * walk.direction
     turned = torch.add(walk.direction, pull, alpha=rate)
     walk.direction = unit(_near_box(oracle, walk, turned, _BEYOND_BOX * spread / root))
     # Errors of one sign call for bolder steering, and errors that alternate for less.
-    error = 2 * fooled.mean(1) - 1
+    error = 2 * (fooled.mean(1) - (_RANDOM_SHARE if oracle.is_random else 0.5))
     walk.gain = (walk.gain * (error * walk.error).exp()).clamp_(1e-4, 0.3)
     walk.distance, walk.error = (walk.distance * (-error * walk.gain).exp()).fmin(walk.most), error
+    if oracle.is_random and oracle.has_radius and not oracle.norm.counts:
+        walk.distance.clamp_min_(oracle.radius)
 
 
 def _scaled(oracle: Oracle, direction: Tensor, distance: Tensor) -> Tensor:

@@ -18,16 +18,23 @@ _CUTS = (0, 0, 0, 0, 0.001, 0.005, 0.03, 0.15)  # of a row's tries, as shares of
 _AIM = 0.98  # of the smallest size so far
 
 
-def climb(oracle: Oracle) -> None:
+def climb(oracle: Oracle, until_started: bool = False) -> None:
     """Keep whatever does not raise the margin, within the radius or just below the best size.
 
     With labels alone, this is a random walk.
     """
-    rows = indices(oracle.spare() >= _TRIES) if oracle.has_radius else oracle.started(_TRIES)
+
+    def is_open() -> Tensor:
+        return (oracle.spare() >= _TRIES) & ~(oracle.size.isfinite() & until_started)
+
+    rows = indices(is_open())
+    if len(rows) == 0:
+        return
+    reach = oracle.size_of(torch.maximum(oracle.high[rows], -oracle.low[rows]))
     change, margin = oracle.best[rows], torch.full_like(oracle.size[rows], torch.inf)
     aimed = margin.clone()
-    while len(open_ := indices(oracle.spare()[rows] >= _TRIES)):
-        size = _aim(oracle, rows)
+    while len(open_ := indices(is_open()[rows])):
+        size = _aim(oracle, rows).minimum(reach)
         margin.masked_fill_(size != aimed, torch.inf)
         aimed = size
         for part in oracle.chunks(len(open_), _TRIES):

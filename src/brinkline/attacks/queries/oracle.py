@@ -78,10 +78,12 @@ class Oracle:
         if not self.has_radius:
             self.best = (judge.adversarial - problem.x).flatten(1)
         self.has_scores = False  # some answer has told more than a label
-        self._stretches = _STRETCHES if self.judge.price == 1 else _RANDOM_STRETCHES
+        self.is_random = problem.model.votes
+        self.stops_early = self.has_radius
+        self._stretches = _RANDOM_STRETCHES if self.is_random else _STRETCHES
         checks = 1 if self.has_radius else len(self._stretches)
         self._floor = torch.full_like(self.left, checks * self.judge.price)
-        self._draws = 0
+        self._draws, self._first_margin = 0, 0.0
 
     def as_change(self, difference: Tensor) -> Tensor:
         """From the data's units."""
@@ -162,7 +164,8 @@ class Oracle:
         scores = model.scores(points)
         margins = goal.margin(scores).to(points.dtype)
         least, most = margins.abs().aminmax()
-        self.has_scores |= bool(least < most)
+        self._first_margin = self._first_margin or float(most)
+        self.has_scores |= bool(least < self._first_margin or most > self._first_margin)
         if least > 0:
             return margins
         # Ties go as the model's own answer does, and NaN is no break.
@@ -181,7 +184,7 @@ class Oracle:
         size, try_ = sizes.min(1)
         row = indices(size < self.size[rows])
         rows, points, size = rows[row], points[row, try_[row]], size[row]
-        if self.has_radius:
+        if self.stops_early:
             inside = indices(size <= self.radius * (1 + _ROUNDING))
             accepted = self.judge.submit(rows[inside], points[inside].view(-1, *self.shape))
             # What the judge refuses must not keep the row from trying again.
