@@ -47,7 +47,8 @@ def in_inference_mode(x):
 
 def exported():
     batch = {0: torch.export.Dim("rows")}
-    return torch.export.export(linear_model(), (X,), dynamic_shapes=[batch]).module()
+    model = Wrapped(linear_model(), lambda x: x.double().float())
+    return torch.export.export(model, (X,), dynamic_shapes=[batch]).module()
 
 
 SAME = {

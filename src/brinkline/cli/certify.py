@@ -24,5 +24,5 @@ def certify(
     **shared: Any,
 ) -> None:
     """Prove that no attack exists."""
-    own = {"norm": norm, "eps": eps, "seconds": seconds, "method": method}
+    own: dict[str, Any] = {"norm": norm, "eps": eps, "seconds": seconds, "method": method}
     run_and_report(bl.certify, model, data, **own, **shared)

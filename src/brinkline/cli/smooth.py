@@ -21,5 +21,5 @@ def smooth(
     **shared: Any,
 ) -> None:
     """Certify L2 radii of a smoothed version of the model."""
-    own = {"sigma": sigma, "draws": draws, "alpha": alpha}
+    own: dict[str, Any] = {"sigma": sigma, "draws": draws, "alpha": alpha}
     run_and_report(bl.certify_smoothed, model, data, **own, **shared)

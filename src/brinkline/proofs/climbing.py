@@ -92,7 +92,7 @@ class Climber:
     def _work(self, domains: int, pace: Pace) -> float:
         layers = self.rough.layers
         entries = sum(layer.entries.numel() for layer in layers) * (2 if self.shares else 1)
-        per_domain = _PER_ENTRY * entries + _PER_VARIABLE * layers[-1].outputs.stop
+        per_domain: float = _PER_ENTRY * entries + _PER_VARIABLE * layers[-1].outputs.stop
         shares = _PER_SHARE * entries if self.shares and pace.share_rate else 0
         return _PER_LAYER * len(layers) + domains * per_domain + shares
 

@@ -80,7 +80,7 @@ class Conv(Map):
     def _by_phase(self) -> Tensor:
         """A kernel of stride 1, with an output for each input channel and place within a stride."""
         (down, across), (height, width) = self.stride, self._dilated.shape[2:]
-        kernel = F.pad(self._dilated, (0, -width % across, 0, -height % down))
+        kernel: Tensor = F.pad(self._dilated, (0, -width % across, 0, -height % down))
         kernel = kernel.unflatten(3, (-1, across)).unflatten(2, (-1, down))
         kernel = kernel.unflatten(0, (self.groups, -1)).permute(0, 4, 6, 2, 1, 3, 5).flip(5, 6)
         return kernel.flatten(0, 3).contiguous(memory_format=torch.channels_last)

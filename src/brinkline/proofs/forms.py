@@ -27,7 +27,7 @@ class Window:
 
     def cut(self, values: Tensor) -> Tensor:
         """From (rows, values) to (rows, forms, cells), with zeros outside the image."""
-        images = values.unflatten(1, self.image).movedim(1, -1)
+        images: Tensor = values.unflatten(1, self.image).movedim(1, -1)
         if self.place is None:
             return images.flatten(1)[:, None]
         margins, starts = self._lines
@@ -38,7 +38,7 @@ class Window:
     def pasted(self, weights: Tensor) -> Tensor:
         """The other way round: from (rows, forms, cells) to (rows, forms, values)."""
         if self.place is None:
-            return weights.unflatten(2, (*self.size, -1)).movedim(-1, 2).flatten(2)
+            return torch.unflatten(weights, 2, (*self.size, -1)).movedim(-1, 2).flatten(2)
         size = math.prod(self.image)
         places = self.cut(torch.arange(1, size + 1, device=weights.device)[None])
         whole = weights.new_zeros(*weights.shape[:2], size + 1)

@@ -94,6 +94,10 @@ class Graph:
         starts = {self.last} | {node.sources[0] for node in self.nodes if node.activation}
         return {at: self._width(at) for at in starts}
 
+    def constants(self) -> list[Tensor]:
+        biases = [node.bias for node in self.nodes if node.bias is not None]
+        return biases + [each.weight for node in self.nodes for each in node.maps]
+
     def values(self, x: Tensor) -> list[Tensor]:
         """Every node's values on some rows, flat and in float64."""
         values = [x.flatten(1).double()]

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -93,7 +94,7 @@ class Dense(Map):
     repeats: int = 1
 
     def forward(self, values: Tensor) -> Tensor:
-        return (values.unflatten(1, (self.repeats, -1)) @ self.weight.T).flatten(1)
+        return (torch.unflatten(values, 1, (self.repeats, -1)) @ self.weight.T).flatten(1)
 
     def backward(self, forms: Forms) -> Forms:
         if forms.single and forms.window is None and self.repeats == 1:

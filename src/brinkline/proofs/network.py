@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
+from torch.jit import optimized_execution  # type: ignore[attr-defined]
 
 from brinkline.core.errors import InputError
 from brinkline.core.model import Meter, Model
@@ -53,14 +54,12 @@ def read_network(
     )
     if generators != _generator_states():
         raise Unprovable("the model draws random numbers from Python or NumPy")
-    weights = (each.weight for node in first.graph.nodes for each in node.maps)
-    biases = (node.bias for node in first.graph.nodes if node.bias is not None)
-    if not all(each.sum().isfinite() for each in (*weights, *biases)):
+    constants, again = first.graph.constants(), second.graph.constants()
+    if not all(each.sum().isfinite() for each in constants):
         raise Unprovable("the model holds a constant that is not finite")
-    logits, again = (network.graph.values(points)[-1] for network in (first, second))
-    if logits.shape != again.shape or not logits.allclose(again, 1e-11, 0):
+    if len(constants) != len(again) or not all(map(torch.equal, constants, again)):
         raise Unprovable("the model computes something else each time that it is called")
-    ours = first.scores(logits)
+    ours = first.scores(first.graph.values(points)[-1])
     if (
         ours.shape != scores.shape
         or not (ours - scores).abs().max() <= _AGREEMENT * ours.abs().max()
@@ -76,7 +75,7 @@ def _trace(classifier: Classifier, reader: Reader, row: Tensor, meter: Meter, ro
     start = tracer.start(row)
     try:
         # Fused TorchScript kernels would go round the tracer.
-        with torch.no_grad(), torch.jit.optimized_execution(False), tracer:
+        with torch.no_grad(), optimized_execution(False), tracer:
             output = Model(classifier, meter)(start)
     except InputError as error:
         reason = str(error.__cause__ or error).strip().splitlines()[-1:]

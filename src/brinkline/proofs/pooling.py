@@ -43,7 +43,11 @@ def average(x: Value, kernel: Any, stride: Any, padding: Any, *rest: Any) -> Val
     wanted = aten.avg_pool2d(torch.ones_like(x.names), kernel, stride, padding, *rest)
     ones = x.names.new_ones(source[0], 1, *pair(kernel))
     total = Conv(
-        ones, source, (source[0], *wanted.shape[-2:]), pair(stride or kernel), pair(padding)
+        ones,
+        source,
+        (source[0], wanted.shape[-2], wanted.shape[-1]),
+        pair(stride or kernel),
+        pair(padding),
     )
     counts = total.forward(x.names.new_ones(1, math.prod(source)))[0]
     return x.through(total, wanted.shape).through(Scale(wanted.flatten() / counts), wanted.shape)

@@ -19,10 +19,11 @@ from brinkline.proofs.forms import as_image
 from brinkline.proofs.maps import Dense
 from brinkline.proofs.pooling import larger, pair
 
-# Operations that only move values, and the arguments that hold those. Views need no entry.
+# Operations that only move values, and fill in none of their own, with the arguments that hold
+# those values. Views need no entry.
 MOVES: dict[str, tuple[int, ...]] = {
     **dict.fromkeys(
-        """_unsafe_view cat channel_shuffle clone flip gather im2col index index_select
+        """_unsafe_view cat channel_shuffle clone flip gather index index_select
         pixel_shuffle pixel_unshuffle reflection_pad1d reflection_pad2d repeat replication_pad1d
         replication_pad2d roll stack upsample_nearest1d upsample_nearest2d
         _upsample_nearest_exact2d""".split(),  # noqa: SIM905

@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from brinkline.proofs.building import Builder, NoRule, Value
 from brinkline.proofs.graph import Node, Unprovable
 from brinkline.proofs.rules import MOVES, RULES
+from brinkline.proofs.traced import Traced, plain
 
 _WIDE = (torch.float32, torch.float64)
 # What these return does not depend on the input, but the model may write the input into it.
@@ -26,49 +27,11 @@ _BLANKS = {
     for fill in ("zeros", "ones", "full", "empty")
     for name in (fill, f"{fill}_like", f"new_{fill}")
 } | {"zero"}
-_WAYS_OUT = {"numpy", "tolist", "data_ptr", "untyped_storage", "storage", "__array__", "__dlpack__"}
-
-
-class Traced(Tensor):
-    numbers: Tensor
-    labels: Tensor  # the names of its values; see `building`
-    tracer: "Tracer"
-
-    @staticmethod
-    def __new__(cls, numbers: Tensor, names: Tensor, tracer: "Tracer") -> "Traced":
-        with torch.inference_mode(False):
-            traced = Tensor._make_wrapper_subclass(
-                cls, numbers.shape, numbers.stride(), dtype=numbers.dtype, device=numbers.device
-            )
-        torch._C._set_throw_on_mutable_data_ptr(traced)
-        traced.numbers, traced.labels, traced.tracer = numbers, names, tracer
-        return traced
-
-    @classmethod
-    def __torch_function__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        swaps_data = name == "__set__" and func.__self__.__name__ == "data"
-        if name in _WAYS_OUT or swaps_data:
-            for each in tree_leaves(args):
-                if isinstance(each, Traced) and each.tracer.is_open:
-                    way = "an assignment to .data" if swaps_data else f"{name}()"
-                    each.tracer.refuse(f"takes values outside torch's view, with {way}")
-            args = _plain(args)
-        with torch._C.DisableTorchFunctionSubclass():
-            return func(*args, **(kwargs or {}))
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """Reached from the model's own threads, and by a tensor that a hook has kept."""
-        for each in tree_leaves((args, kwargs)):
-            if isinstance(each, Traced) and each.tracer.is_open:
-                each.tracer.refuse("works in another thread")
-        return func(*_plain(args), **_plain(kwargs or {}))
 
 
 class Tracer(TorchDispatchMode):
     def __init__(self, builder: Builder, network: Any) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.builder, self.network, self.is_open = builder, network, True
         self.refusal: Unprovable | None = None  # kept, since the model may swallow the exception
         # By the number of its node: what a possible last step was given, and the step.
@@ -93,8 +56,11 @@ class Tracer(TorchDispatchMode):
         ):  # under inference_mode these arrive whole
             with self:
                 return func.decompose(*args, **kwargs)
+        # Attention has this tag for a dropout that is off, and is refused for itself.
         if torch.Tag.nondeterministic_seeded in func.tags and "attention" not in name:
             self.refuse(f"draws random numbers ({name})")
+        if name == "_assert_tensor_metadata":  # in exported programs; it reads no value
+            return func(*plain(args), **kwargs)
         if name not in _BLANKS and not any(map(self._is_own, tree_leaves((args, kwargs)))):
             return func(*args, **kwargs)
         given = [
@@ -107,7 +73,7 @@ class Tracer(TorchDispatchMode):
             self.refuse(f"rearranges memory or fills an out= argument ({name})")
         if not all(map(self._is_own, tree_leaves(written))):
             self.refuse(f"writes what depends on its input into a tensor that it keeps ({name})")
-        result = func(*_plain(args), **_plain(kwargs))
+        result = func(*plain(args), **plain(kwargs))
         if aliases[0] and not written:
             return self._view(func, given[0], result, args[1:], kwargs)
         try:
@@ -170,8 +136,8 @@ class Tracer(TorchDispatchMode):
         return values
 
     def _move(self, func: Any, operands: list[Any], holders: tuple[int, ...]) -> Value:
-        if any(isinstance(e, Value) for at, o in enumerate(operands) if at not in holders
-               for e in tree_leaves(o)):  # fmt: skip
+        options = [each for at, each in enumerate(operands) if at not in holders]
+        if any(isinstance(each, Value) for each in tree_leaves(options)):
             raise NoRule("at places that depend on the input")
 
         def names(operand: Any) -> Any:
@@ -224,7 +190,3 @@ def _keeps_order(name: str, operands: list[Any]) -> bool:
 
 def _steered(name: str, operands: list[Any]) -> bool:
     return name != "index" or any(isinstance(each, Value) for each in operands[1])
-
-
-def _plain(tree: Any) -> Any:
-    return tree_map_only(Traced, lambda each: each.numbers, tree)

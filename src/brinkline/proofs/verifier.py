@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from brinkline.core.judge import Judge
+from brinkline.core.judge import NO_ANSWER, Judge
 from brinkline.core.problem import Problem
 from brinkline.core.rows import indices
 from brinkline.proofs.bounds import CACHED_VALUES, Bounds
@@ -45,7 +45,9 @@ class Verifier:
             part = problem.take(batch)
             scores = problem.model.scores(part.x)
             margins = self.by_intervals(part, scores)
-            is_right = scores.argmax(1) == part.goal.label
+            # On a tie, the judge's own answer counts.
+            known = judge.clean_answer[batch]
+            is_right = known.where(known != NO_ANSWER, scores.argmax(1)) == part.goal.label
             progress.method[batch[is_right & margins.proved]] = Method.INTERVALS
             if self.plan.strongest < Method.CROWN:
                 continue
