@@ -132,3 +132,11 @@ def test_a_damaged_tree_is_refused_before_it_is_called(tmp_path, field):
     skops.io.dump(forest, tmp_path / "model.skops")
     with pytest.raises(bl.InputError, match="points outside"):
         bl.load_model(tmp_path / "model.skops")
+
+
+def test_a_search_that_is_fitted_again_is_the_same_model():
+    def fitted():
+        search = GridSearchCV(LogisticRegression(), {"C": [1, 2]}, cv=2)
+        return bl.load_model(search.fit(X, X[:, 0] > X[:, 0].mean()))
+
+    assert fitted().fingerprint == fitted().fingerprint

@@ -6,9 +6,16 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import make_column_transformer
-from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
+from sklearn.ensemble import (
+    HistGradientBoostingClassifier,
+    RandomForestClassifier,
+    VotingClassifier,
+)
+from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import FixedThresholdClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
@@ -165,3 +172,40 @@ def test_histogram_boosting_keeps_its_own_categories():
     fooled = model.predict(table.assign(age=age, income=income)) != GRANTED
     assert fooled.tolist() == found.success.tolist()
     assert found.success_rate > 0.5
+
+
+def encoding(*before):
+    encoder = make_pipeline(*before, OneHotEncoder())
+    steps = (encoder, ["town"]), (StandardScaler(), ["age", "income"])
+    return make_pipeline(make_column_transformer(*steps), LogisticRegression())
+
+
+def imputing_first():
+    filling = make_column_transformer(
+        (SimpleImputer(strategy="most_frequent"), ["town"]),
+        ("passthrough", ["age", "income"]),
+        verbose_feature_names_out=False,
+    )
+    return make_pipeline(filling.set_output(transform="pandas"), encoding())
+
+
+ENCLOSED_ENCODERS = {
+    "notes of gaps": lambda: encoding(SimpleImputer(strategy="most_frequent", add_indicator=True)),
+    "two column transformers": imputing_first,
+    "voting": lambda: VotingClassifier([("one", encoding()), ("other", encoding())]),
+    "calibrated": lambda: CalibratedClassifierCV(encoding(), cv=2),
+    "threshold": lambda: FixedThresholdClassifier(encoding(), threshold=0.3),
+}
+
+
+@pytest.mark.parametrize("name", ENCLOSED_ENCODERS)
+def test_categories_are_found_wherever_the_encoder_is(name):
+    x, y = LOANS[["age", "income", "town", "note"]], SCORE.median() < SCORE
+    with_gap = x.assign(town=x.town.where(x.index > 0)) if name == "notes of gaps" else x
+    model = ENCLOSED_ENCODERS[name]().fit(with_gap, y)
+
+    found = bl.attack(model, (x[:8], y[:8]), "rays", eps={"age": 30}, queries=12)
+
+    assert found.details["categories"] == {"town": ["Bern", "Chur", "Sion"]}
+    changed = x[:8].assign(age=found.adversarial[:, 0].numpy())
+    assert found.success.tolist() == (model.predict(changed) != y[:8]).tolist()

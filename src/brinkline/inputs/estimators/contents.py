@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from brinkline.inputs.estimators.pipeline import kind_of
+from brinkline.inputs.estimators.survey import kind_of
+
+_TIMINGS = ("mean_fit_time", "std_fit_time", "mean_score_time", "std_score_time", "refit_time_")
 
 
 def contents(value: Any, owners: tuple[Any, ...] = ()) -> Iterator[tuple[Any, tuple[Any, ...]]]:
@@ -30,7 +32,7 @@ def _parts(value: Any) -> Any:
         value = value.__getstate__()
     elif not isinstance(value, dict):
         value = {} if isinstance(value, type) else getattr(value, "__dict__", {})
-    return [value[key] for key in sorted(value, key=str)]
+    return [value[key] for key in sorted(value, key=str) if key not in _TIMINGS]
 
 
 def fingerprint(estimator: Any) -> str:

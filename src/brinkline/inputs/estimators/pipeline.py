@@ -2,41 +2,24 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from scipy import sparse
 
 from brinkline.core.errors import InputError
 from brinkline.inputs.columns import category_codes, is_text
+from brinkline.inputs.estimators.survey import UNCHANGED, Shape, Survey, flat, kind_of
 from brinkline.inputs.extras import needing_extra
 
 _SEARCHES = ("GridSearchCV", "RandomizedSearchCV", "HalvingGridSearchCV", "HalvingRandomSearchCV")
-_ENCODERS = ("OneHotEncoder", "OrdinalEncoder", "TargetEncoder")
-_IMPUTERS = ("SimpleImputer", "KNNImputer", "IterativeImputer")
-_SCALERS = ("StandardScaler", "RobustScaler", "MinMaxScaler", "MaxAbsScaler")
-_PROJECTIONS = (
-    *("PCA", "IncrementalPCA", "TruncatedSVD", "FastICA", "FactorAnalysis"),
-    *("LinearDiscriminantAnalysis", "NeighborhoodComponentsAnalysis"),
-    *("GaussianRandomProjection", "SparseRandomProjection"),
+_COMMITTEES = (
+    *("VotingClassifier", "StackingClassifier"),
+    *("OneVsRestClassifier", "OneVsOneClassifier", "OutputCodeClassifier"),
 )
+_THRESHOLDS = ("TunedThresholdClassifierCV", "FixedThresholdClassifier")
 _MOST_PROBED = 5000  # features: probing a pipeline takes a square matrix of them
 _LONG_STEP = 2.0**20  # leaves the offset's rounding no part in a slope
-
-
-class Shape(NamedTuple):
-    """Of a step, as a function of the features that are not categories."""
-
-    affine: bool
-    columnwise: bool  # each output rises with one input
-
-
-_UNCHANGED = Shape(affine=True, columnwise=True)
-
-
-def kind_of(step: Any) -> str:
-    """The name of a class of scikit-learn's own. A subclass may answer otherwise, so has none."""
-    return type(step).__name__ if type(step).__module__.startswith("sklearn.") else ""
 
 
 def dense(values: Any) -> np.ndarray:
@@ -57,13 +40,19 @@ def unwrapped(estimator: Any) -> tuple[list[Any], Any]:
     else:
         return [], estimator
     steps, final = unwrapped(last)
-    return [step for each in before for step in _flat(each)] + steps, final
+    return [step for each in before for step in flat(each)] + steps, final
 
 
-def _flat(step: Any) -> list[Any]:
-    if kind_of(step) == "Pipeline":
-        return [inner for _, each in step.steps for inner in _flat(each)]
-    return [] if step is None or isinstance(step, str) else [step]
+def _members(final: Any) -> list[Any]:
+    """The estimators that it hands its rows to, which may be pipelines."""
+    kind = kind_of(final)
+    if kind == "CalibratedClassifierCV":
+        found = [each.estimator for each in final.calibrated_classifiers_]
+    elif kind in _THRESHOLDS:
+        found = [final.estimator_]
+    else:
+        found = final.estimators_ if kind in _COMMITTEES else []
+    return [member for member in found if hasattr(member, "n_features_in_")]
 
 
 @dataclass(frozen=True)
@@ -73,7 +62,7 @@ class Preparation:
     steps: list[Any]
     width: int
     names: list[str] | None
-    shape: Shape = _UNCHANGED
+    shape: Shape = UNCHANGED
     categories: dict[int, list[Any]] = field(default_factory=dict)
     unused: frozenset[int] = frozenset()
     mean: np.ndarray | float = 0.0
@@ -86,10 +75,13 @@ class Preparation:
             raise InputError("the model does not take a table of numbers: it has no n_features_in_")
         names = getattr(fitted[0], "feature_names_in_", None)
         bare = cls(steps, fitted[0].n_features_in_, None if names is None else list(names))
-        survey = _Survey(bare)
+        survey = Survey(bare.width)
         shape = survey.chain(steps, list(range(bare.width)))
         if not steps and (own := getattr(final, "_preprocessor", None)) is not None:
             survey.chain([own], list(range(bare.width)))  # histogram boosting's own categories
+        if not steps:
+            for member in (cls.of(*unwrapped(each)) for each in _members(final)):
+                survey.adopt(member.categories, member.unused)
         if steps and bare.width > _MOST_PROBED:
             shape = Shape(False, False)
         unused = frozenset(survey.dropped - survey.used)
@@ -142,66 +134,3 @@ class Preparation:
 
     def _axes(self, length: float) -> np.ndarray:
         return np.diag([length * (column not in self.categories) for column in range(self.width)])
-
-
-class _Survey:
-    """Walks the steps. `columns` are those of the row that a step is given unchanged, or None."""
-
-    def __init__(self, bare: Preparation) -> None:
-        self.bare = bare
-        self.categories: dict[int, list[Any]] = {}
-        self.dropped: set[int] = set()
-        self.used: set[int] = set()
-
-    def chain(self, steps: list[Any], columns: list[int] | None) -> Shape:
-        shapes: list[Shape] = []
-        for step in steps:
-            if kind_of(step) in _ENCODERS and columns is not None:
-                for column, values in zip(columns, step.categories_, strict=True):
-                    known = [one for one in values.tolist() if one is not None and one == one]
-                    self.categories[column] = known
-                return _common(shapes) if len(columns) < self.bare.width else Shape(False, False)
-            shapes.append(self._shape(step, columns))
-            if not _fills_gaps(step) or len(step.get_feature_names_out()) != len(columns or ()):
-                columns = None
-        return _common(shapes)
-
-    def _shape(self, step: Any, columns: list[int] | None) -> Shape:
-        from sklearn.feature_selection import SelectorMixin
-
-        kind = kind_of(step)
-        if kind == "ColumnTransformer":
-            return _common([self._branch(*each, columns) for each in _branches(step)])
-        if kind == "FeatureUnion":
-            return _common([self.chain(_flat(each), columns) for _, each in step.transformer_list])
-        if kind in _SCALERS:
-            return Shape(not getattr(step, "clip", False), True)
-        is_identity = kind == "FunctionTransformer" and step.func is None
-        if is_identity or _fills_gaps(step) or (kind and isinstance(step, SelectorMixin)):
-            return Shape(True, True)
-        is_ranks = kind == "KBinsDiscretizer" and step.encode == "ordinal"
-        return Shape(kind in _PROJECTIONS, is_ranks or kind in ("Binarizer", "QuantileTransformer"))
-
-    def _branch(self, step: Any, places: list[int], weight: float, columns: Any) -> Shape:
-        own = None if columns is None else [columns[place] for place in places]
-        is_dropped = isinstance(step, str) and step == "drop"
-        (self.dropped if is_dropped else self.used).update(own or ())
-        shape = self.chain(_flat(step) if places else [], own)
-        return shape._replace(columnwise=shape.columnwise and weight > 0)
-
-
-def _branches(transformer: Any) -> list[tuple[Any, list[int], float]]:
-    places, weights = transformer._transformer_to_input_indices, transformer.transformer_weights
-    return [
-        (step, list(places[name]), (weights or {}).get(name, 1))
-        for name, step, _ in transformer.transformers_
-    ]
-
-
-def _fills_gaps(step: Any) -> bool:
-    """Then it leaves our rows, which have none, as they are."""
-    return kind_of(step) in _IMPUTERS and str(step.missing_values) in ("nan", "None", "<NA>")
-
-
-def _common(shapes: list[Shape]) -> Shape:
-    return Shape(all(s.affine for s in shapes), all(s.columnwise for s in shapes))

@@ -8,7 +8,7 @@ import numpy as np
 
 from brinkline.core.errors import InputError
 from brinkline.inputs.estimators.contents import contents
-from brinkline.inputs.estimators.pipeline import kind_of
+from brinkline.inputs.estimators.survey import kind_of
 from brinkline.inputs.extras import needing_extra
 
 SUFFIXES = (".skops", ".joblib", ".pkl", ".pickle")

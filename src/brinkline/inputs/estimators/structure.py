@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from brinkline.inputs.estimators.pipeline import dense, kind_of
+from brinkline.inputs.estimators.pipeline import dense
+from brinkline.inputs.estimators.survey import kind_of
 
 _LINEAR = (
     *("LogisticRegression", "LogisticRegressionCV", "RidgeClassifier", "RidgeClassifierCV"),

@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from brinkline.core.graft import graft
-from brinkline.inputs.estimators.pipeline import dense, kind_of
+from brinkline.inputs.estimators.pipeline import dense
 from brinkline.inputs.estimators.structure import LEAF, SVMS, Linear, Trees, duels
+from brinkline.inputs.estimators.survey import kind_of
 
 _ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "logistic": nn.Sigmoid, "identity": nn.Identity}
 _POWERS = {"euclidean": 2, "l2": 2, "manhattan": 1, "l1": 1, "cityblock": 1, "chebyshev": np.inf}
