@@ -168,3 +168,11 @@ def test_a_subclass_is_not_proved_by_its_parents_rule():
 
     model, _, _ = fitted(Stricter(), 2)
     assert bl.load_model(model).no_proof == "there is no exact method for this Stricter"
+
+
+def test_a_forests_work_is_kept_in_parts(monkeypatch):
+    monkeypatch.setattr(exact_first, "_PART_ROWS", 4)
+    model, x, y = fitted(DecisionTreeClassifier(max_depth=2), 2, rows=8)
+    seen = []
+    bl.distance(model, (x, y), progress=lambda done, total: seen.append(done), **WHOLE)
+    assert seen == [0, 4, 8]

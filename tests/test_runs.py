@@ -13,6 +13,7 @@ from models import Wrapped, linear_model, rows_for, truly_broken
 
 import brinkline as bl
 from brinkline.evaluation import setting, solving, storage
+from brinkline.evaluation.adaptive import Adaptive
 from brinkline.inputs.data import Data
 
 MODEL = linear_model()
@@ -264,3 +265,49 @@ def test_results_of_format_1_open_whole(kind, tmp_path):
     assert {name: new[name] for name in old} == old
     with np.load(folder / "examples.npz") as before, np.load(tmp_path / "examples.npz") as after:
         assert all(np.array_equal(before[name], after[name]) for name in before.files)
+
+
+def test_an_unfinished_result_never_replaces_the_finished_one(clock, tmp_path):
+    def progress(done, total):
+        clock[0] = 11.0
+
+    evaluate(out=tmp_path)
+
+    cut_short = evaluate(out=tmp_path, time_limit=10, progress=progress)
+
+    assert not cut_short.finished
+    assert "longer limit" in str(cut_short.findings)
+    assert "not saved" in str(cut_short.findings)
+    assert torch.equal(bl.load(tmp_path).broken, TRUTH)
+
+
+def test_a_part_that_was_cut_short_at_its_start_is_still_classified(clock, monkeypatch):
+    attack = Adaptive.attack
+
+    def slow_to_start(adaptive, judge):
+        clock[0] = 11.0
+        return attack(adaptive, judge)
+
+    monkeypatch.setattr(Adaptive, "attack", slow_to_start)
+    y = torch.cat([(Y[:10] + 1) % 5, Y[10:]])
+
+    assert evaluate(data=(X, y), time_limit=10).clean_accuracy == 0.75
+
+
+@pytest.mark.parametrize("removed", [2, 5])
+def test_a_run_that_is_killed_while_it_tidies_up_can_be_repeated(removed, tmp_path, monkeypatch):
+    left, unlink = iter(range(removed)), os.unlink
+
+    def until_killed(path, **where):
+        if (tmp_path / "result.json").exists() and next(left, None) is None:
+            raise KeyboardInterrupt
+        unlink(path, **where)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "unlink", until_killed)
+        with pytest.raises(KeyboardInterrupt):
+            bl.attack(MODEL, DATA, "fgsm", eps=EPS, out=tmp_path)
+    journal = {path.name for path in tmp_path.glob("unfinished/*")}
+
+    assert "run.json" in journal or not journal
+    assert bl.attack(MODEL, DATA, "fgsm", eps=EPS, out=tmp_path).finished

@@ -14,7 +14,7 @@ from torch.distributed import HashStore
 
 import brinkline as bl
 from brinkline.evaluation import launching, setting
-from brinkline.evaluation.team import Team
+from brinkline.evaluation.team import Plan, Team
 
 MODEL = linear_model()
 X, Y = DATA = rows_for(MODEL, rows=40)
@@ -122,3 +122,15 @@ def test_the_leader_does_the_parts_of_a_lost_worker(monkeypatch):
 def test_what_cannot_be_shared_out_is_refused(options, cause):
     with pytest.raises(bl.InputError, match=cause):
         bl.evaluate(**{"model": MODEL, "data": DATA} | OPTIONS | options)
+
+
+def test_a_worker_stops_at_the_time_limit(monkeypatch):
+    monkeypatch.setattr(setting, "_PART_ROWS", (10, 10))
+    store = HashStore()
+    Team(store).announce(Plan(bl.evaluate(MODEL, DATA, **OPTIONS).details, 4, [0, 1, 2, 3]))
+    monkeypatch.setattr(launching, "_join_torchrun", lambda _: Team(store, leads=False))
+
+    with pytest.raises(SystemExit):
+        bl.evaluate(MODEL, DATA, devices="torchrun", time_limit=1e-9, **OPTIONS)
+
+    assert store.add("claimed", 0) == 1

@@ -12,6 +12,7 @@ from brinkline.proofs.exact import Exact, exact_solver
 
 SECONDS = {"quick": 1.0, "standard": 10.0, "thorough": 100.0}  # a row, by effort
 _CURVE_SHARE = 0.01  # of those, for each point of the curve
+_PART_ROWS, _MOST_PARTS = 64, 64  # so that a slow solver's work is kept and shared out
 
 Search = Callable[[Judge], object]
 
@@ -26,7 +27,11 @@ class ExactFirst:
     def of(cls, setting: Setting, seconds: float) -> "ExactFirst | None":
         may_look = setting.access == "gradients" and not setting.is_random
         solver = exact_solver(setting.classifier) if may_look else None
-        return None if solver is None else cls(setting, solver, seconds)
+        if solver is None:
+            return None
+        if solver.is_slow:
+            setting.parts = max(setting.parts, min(len(setting.whole) // _PART_ROWS, _MOST_PARTS))
+        return cls(setting, solver, seconds)
 
     def bracket(self, judge: Judge, search: Search | None = None) -> dict[str, Tensor]:
         judge.submit_clean()

@@ -1,8 +1,15 @@
 """Whether two records are of the same run."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
+
+from brinkline.core.model import Model
+from brinkline.core.threat import Threat
+from brinkline.inputs.borrowing import own_process_state
 
 _CHOICES = ("threat", "mean", "std", "seed", "settings")
 _FINGERPRINTS = {
@@ -13,6 +20,37 @@ _FINGERPRINTS = {
     "surrogate": "the surrogate",
 }
 _TOLERANCE = 1e-3  # outputs move a little with the processor and the number of threads
+_NOTED_SCORES = 16
+_SHARES = (0.4, 0.6)  # of the way from one point to another
+
+
+def noted_outputs(
+    model: Model, points: Tensor, outputs: Tensor, threat: Threat, labels: bool, is_random: bool
+) -> list[float] | None:
+    """A few, which tell this model from others. `outputs` are those on `points`."""
+    if is_random:
+        return None if labels else _seeded_outputs(model, points[:1])
+    first, second = torch.combinations(torch.arange(len(points))).T
+    if not labels or not model.meter.affords(10 * len(first) * len(_SHARES)):
+        return _plain(outputs[0][:_NOTED_SCORES])
+    # Any two good models give the data the same labels, but not what lies between its rows.
+    between = torch.cat([points[first].lerp(points[second], share) for share in _SHARES])
+    origin = points[first.repeat(len(_SHARES))]
+    answers = model.scores(replace(threat, eps=None).admit(origin, between))
+    return _plain(answers[:, 0] if answers.shape[1] == 1 else answers.argmax(1))
+
+
+def _seeded_outputs(model: Model, row: Tensor) -> list[float] | None:
+    """None unless the global generators are all that the model draws from."""
+    draws = []
+    for seed in (0, 0, 1) if model.meter.affords(30) else ():
+        with own_process_state(seed):
+            draws.append(_plain(model.scores(row)[0][:_NOTED_SCORES]))
+    return draws[0] if draws and draws[0] == draws[1] != draws[2] else None
+
+
+def _plain(outputs: Tensor) -> list[float]:
+    return outputs.double().nan_to_num(0, 0, 0).tolist()
 
 
 def difference(earlier: dict[str, Any], now: dict[str, Any]) -> str | None:

@@ -85,11 +85,16 @@ def scratch_of(out: Path) -> Path:
 
 def discard_journal(out: Path) -> None:
     folder = out / _FOLDER
-    if (folder / _RUN).exists():
-        # The parts go first: without their examples they would be wrong.
-        for part in folder.glob("part-*"):
-            part.unlink()
-        shutil.rmtree(folder, ignore_errors=True)
+    if not (folder / _RUN).exists():
+        return
+    # Parts would be wrong without their examples, and what is left without run.json is not ours.
+    with storage.writing_to(folder):
+        for entry in (*folder.glob("part-*"), *folder.iterdir()):
+            if entry.is_dir():
+                shutil.rmtree(entry)
+            elif entry.name != _RUN:
+                entry.unlink(missing_ok=True)
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager
@@ -100,10 +105,11 @@ def claimed_folder(out: str | PathLike[str] | None) -> Iterator[Path | None]:
         return
     folder = storage.prepare(out)
     lock = FileLock(folder / _LOCK, blocking=False)
-    try:
-        lock.acquire()
-    except Timeout:
-        raise InputError(f"another run is writing to {folder}") from None
+    with storage.writing_to(folder):
+        try:
+            lock.acquire()
+        except Timeout:
+            raise InputError(f"another run is writing to {folder}") from None
     try:
         yield folder
     finally:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from brinkline.core.findings import Finding
+from brinkline.core.judge import NO_ANSWER
 
 _NOTES, _EXAMPLES = "notes", "adversarial"
 
@@ -24,6 +25,14 @@ class Part:
     @property
     def finished(self) -> bool:
         return bool(self.columns["attacked"].all())
+
+    @property
+    def classified(self) -> bool:
+        return bool((self.columns["clean_answer"] != NO_ANSWER).any())
+
+    @property
+    def breaks(self) -> int:
+        return int(self.columns["distance"].isfinite().sum())
 
     def to_bytes(self) -> bytes:
         notes = [[asdict(found) for found in self.findings], self.stages, self.spent, self.seconds]

@@ -6,9 +6,11 @@ import os
 import time
 from collections.abc import Callable
 from numbers import Real
+from pathlib import Path
 from typing import Any, ParamSpec, TypeVar, cast
 
 from brinkline.core.errors import InputError
+from brinkline.core.findings import Finding
 from brinkline.evaluation import storage
 from brinkline.evaluation.journal import claimed_folder, discard_journal
 from brinkline.evaluation.keywords import Run
@@ -48,12 +50,20 @@ def _kept(result: R, run: Run) -> R:
         result.details["command"] = run.command
     if run.folder is None:
         return result
+    if not (result.finished or run.overwrite) and _holds_finished_result(run.folder):
+        message = f"This figure was not saved: {run.folder} keeps this run's finished result."
+        result.findings.append(Finding("unfinished", message))
+        return result
     result.save(run.folder, overwrite=run.overwrite)
     if storage.backing_file(result.adversarial) is not None or result.images:
         result = cast(R, load(run.folder))  # its examples must outlive the journal
     if result.finished:
         discard_journal(run.folder)
     return result
+
+
+def _holds_finished_result(folder: Path) -> bool:
+    return storage.holds_result(folder) and load(folder).finished
 
 
 def _read_seconds(limit: Any) -> float:

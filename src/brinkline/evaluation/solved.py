@@ -1,5 +1,6 @@
 """A run's parts, gathered into the fields of a result."""
 
+import operator
 import tempfile
 import time
 import weakref
@@ -44,9 +45,16 @@ class Solved:
     def open_parts(self) -> list[int]:
         return [i for i in range(self.count) if i not in self.parts or not self.parts[i].finished]
 
+    def unclassified_parts(self) -> list[int]:
+        held = self.parts
+        return [i for i in self.open_parts() if i not in held or not held[i].classified]
+
     def add(self, index: int, part: Part) -> None:
-        if index in self.parts and self.parts[index].finished:
-            return
+        if (held := self.parts.get(index)) is not None:
+            if held.finished or _reach(part) < _reach(held):
+                return
+            forward, backward, nans = map(operator.add, held.spent, part.spent)
+            part.spent = forward, backward, nans
         assert part.examples is not None
         self._write(index, part.examples)
         part.examples = None
@@ -142,15 +150,25 @@ class Solved:
                 f"The run is unfinished: the time limit ended it with {int((~attacked).sum()):,} "
                 f"of {len(attacked):,} rows not fully attacked, which count as standing. "
                 + f"{unseen:,} were not even classified, and count as right. " * bool(unseen)
-                + "The same call goes on from here. " * (self.journal is not None)
+                + self._how_to_go_on() * (self.journal is not None)
             )
             findings.append(Finding("unfinished", message.strip(), casts_doubt=True))
         return findings
+
+    def _how_to_go_on(self) -> str:
+        if sum(part.finished for part in self.parts.values()) > len(self._resumed):
+            return "The same call goes on from here."
+        return "No part of the rows was finished in that time, so going on takes a longer limit."
 
     def _report(self) -> None:
         if report := self.setting.options.get("progress"):
             done = sum(int(part.columns["attacked"].sum()) for part in self.parts.values())
             report(done, len(self.setting.whole))
+
+
+def _reach(part: Part) -> tuple[bool, int, bool]:
+    """Of two attempts at one part, the one that got further is kept."""
+    return part.finished, part.breaks, part.classified
 
 
 def _merged_stages(parts: list[Part]) -> list[dict[str, Any]]:

@@ -38,8 +38,12 @@ def solve(setting: Setting, work: Work, **choices: Any) -> Solved:
         raise InputError("a remote model's rate limit cannot be shared among processes")
     if not run.team.leads:
         plan = run.team.await_plan(details)
+        setting.whole.model.meter.deadline = run.deadline  # torchrun waits for every process
         for index in run.team.claims(plan):
-            run.team.send(index, _solve_part(setting, work, setting.rows_of(index, plan.parts)))
+            part = _solve_part(setting, work, setting.rows_of(index, plan.parts))
+            run.team.send(index, part)
+            if not part.finished:
+                break
         raise SystemExit(0)
     parts, journal = setting.parts, None
     if run.folder is not None:
@@ -69,8 +73,8 @@ class _Leader:
                 for index in self.solved.open_parts():
                     self._attempt(index, deadline)
             self.meter.deadline = time.monotonic() + _GRACE
-            for index in self.solved.open_parts():
-                if index not in self.solved.parts and time.monotonic() < self.meter.deadline:
+            for index in self.solved.unclassified_parts():
+                if time.monotonic() < self.meter.deadline:
                     self._take(index, self._solve(index, _classify))
         finally:
             self.meter.deadline = math.inf
@@ -93,7 +97,9 @@ class _Leader:
 
 
 def _classify(judge: Judge) -> None:
-    judge.submit_clean()
+    model = judge.problem.model
+    if model.meter.cap is None or model.draws == 1:  # a vote may cost more than a row's budget
+        judge.submit_clean()
     raise OutOfTime
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from brinkline.core.judge import Judge
+from brinkline.core.model import OutOfTime
 from brinkline.core.norms import LINF
 from brinkline.core.problem import Problem
 from brinkline.inputs.classifier import Classifier
@@ -40,6 +41,7 @@ class Exact:
     def __init__(self, classifier: Classifier, model: Estimator) -> None:
         assert model.structure is not None
         self.classifier, self.structure = classifier, model.structure
+        self.is_slow = isinstance(model.structure, Trees)  # a row may take seconds
         self._own_preparation = model.preparation
         self._ready: tuple[Preparation, Solver] | None = None
 
@@ -80,6 +82,8 @@ class Exact:
             found = solver.answer(Question(*about, deadline, partial(_fools, judge, row)))
             floors[row] = found.floor
             waiting += [(row, point) for point in found.points]
+            if time.monotonic() > problem.model.meter.deadline:
+                raise OutOfTime
             if time.monotonic() > last_call + _PATIENCE:
                 _submit(judge, waiting)
                 waiting, last_call = [], time.monotonic()
