@@ -36,7 +36,7 @@ _QUICK_LIMITS = {
 }
 SIZES = {
     "quick": Size("mlp", {"MNIST": 8}, 12, 4, 3, 1, _QUICK_LIMITS),
-    "reduced": Size("small", {"MNIST": 1, "CIFAR-10": 1}, 500, gray_rows=100, white_rows=50),
+    "reduced": Size("small", {"MNIST": 1, "CIFAR-10": 3}, 500, gray_rows=100, white_rows=30),
     "full": Size("medium", {"MNIST": 20, "CIFAR-10": 50}, 10_000, gray_rows=100, white_rows=1000),
 }
 # In Linf: for the black-box FGSM, then a small and the usual one for the white-box attacks.

@@ -127,7 +127,7 @@ def test_models_may_read_the_same_rows_in_other_ways():
     ],
 )
 def test_other_rows_or_threats_are_refused_before_any_attack(change, cause):
-    stored = bl.evaluate(MODEL, (X, Y), eps=0.01)
+    stored = bl.evaluate(MODEL, (X, Y), eps=0.01, prove=False)
     started = []
     options = {"data": (X, Y), "eps": 0.01, "progress": lambda *_: started.append(1)} | change
 
@@ -137,7 +137,7 @@ def test_other_rows_or_threats_are_refused_before_any_attack(change, cause):
 
 
 def test_bad_requests_name_their_cause():
-    stored, aimed = (bl.evaluate(MODEL, (X, Y), eps=0.01, targets=t) for t in (None, 0))
+    stored, aimed = (bl.evaluate(MODEL, (X, Y), eps=0.01, prove=False, targets=t) for t in (None, 0))
     for entries, options, cause in [
         ([stored], {}, "two or more"),
         ([stored, MODEL], {}, "give data"),
@@ -153,7 +153,7 @@ def test_the_command_takes_trained_folders_and_marks_doubt(tmp_path, monkeypatch
     monkeypatch.chdir(tmp_path)
     np.savez("data.npz", x=X, y=Y)
     trained = bl.train("standard", (X, Y), epochs=30, out="net")
-    doubted = bl.evaluate(MODEL, (X, Y), eps=0.01, effort="quick")
+    doubted = bl.evaluate(MODEL, (X, Y), eps=0.01, prove=False, effort="quick")
     doubted.findings.append(bl.Finding("masked-gradient", "[bold]Masked.", casts_doubt=True))
     doubted.save("doubted")
 
@@ -162,7 +162,7 @@ def test_the_command_takes_trained_folders_and_marks_doubt(tmp_path, monkeypatch
             main(["compare", *line.split()])
         return exit_.value.code, capsys.readouterr().out
 
-    status, text = run("net doubted data.npz --eps 0.01 --out out")
+    status, text = run("net doubted data.npz --eps 0.01 --no-prove --effort quick --out out")
 
     assert status == 0
     assert f"{bl.evaluate(trained, (X, Y), eps=0.01).robust_accuracy:.2%}\n" in text

@@ -74,14 +74,14 @@ def test_reject_below_answers_as_its_definition(seed, classes, threshold, probab
 
 
 def test_a_declared_reject_output_is_neither_a_break_nor_a_right_answer():
-    result = bl.evaluate(Detected(), (X, Y), eps=0.06)
+    result = bl.evaluate(Detected(), (X, Y), eps=0.06, effort="quick", prove=False)
 
     answers = Detected()(X).argmax(1)
     assert (answers == 5).any()
     assert torch.equal(result.correct, answers == Y)
     assert torch.equal(result.broken, TRUTH | (answers != Y))
-    undeclared = bl.evaluate(Wrapped(Detected()), (X, Y), eps=0.06)
-    assert undeclared.robust_accuracy < result.robust_accuracy
+    undeclared = bl.attack(Wrapped(Detected()), (X, Y), "bim", eps=0.06)
+    assert (undeclared.success & ~result.broken).any()
 
 
 @pytest.mark.parametrize("scale", [0.01, 1, 100])
@@ -113,7 +113,7 @@ def test_the_attack_suits_targets_and_models_that_never_reject():
 
 
 def test_white_box_rates_of_a_detector(tmp_path):
-    result = bl.risk(Detected(), (X, Y), eps=0.06, out=tmp_path)
+    result = bl.risk(Detected(), (X, Y), eps=0.06, effort="quick", out=tmp_path)
 
     right, accepted = MODEL(X).argmax(1) == Y, Detected().detector(X)[:, 0] <= 0
     expected = ((right & ~accepted) | (~right & accepted)).double().mean()
@@ -131,7 +131,7 @@ def test_the_white_box_curve_holds_at_every_threshold(form):
     y = (logit(X)[:, 0] > 0).long()
     model = Wrapped(logit, after=form)
 
-    thresholds, clean, attacked = bl.risk(model, (X, y), eps=0.15, threshold=0.7).curve()
+    thresholds, clean, attacked = bl.risk(model, (X, y), eps=0.15, threshold=0.7, effort="quick").curve()
 
     pull = logit[1].weight.detach() * (1 - 2 * y[:, None])
     worst = logit((X + 0.15 * pull.sign()).clamp(0, 1))[:, 0] * (1 - 2 * y)

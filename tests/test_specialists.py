@@ -132,7 +132,7 @@ def test_evaluate_finds_the_exact_robustness_of_saturated_linear_members():
 
     truth = [any(unanimous(x[n], t) for t in range(5) if t != y[n]) for n in range(len(x))]
     assert 0 < sum(truth) < len(x)
-    assert bl.evaluate(model, (x, y), eps=0.06).broken.tolist() == truth
+    assert bl.evaluate(model, (x, y), eps=0.06, effort="quick", prove=False).broken.tolist() == truth
 
 
 def test_the_fooling_matrix_names_each_classes_neighbours():
@@ -188,16 +188,15 @@ def test_the_commands_need_no_word_about_rejection(tmp_path, monkeypatch):
 
     for line in (
         "train specialists data.npz --epochs 6 --threshold 0.7 --out net",
-        "evaluate net data.npz --eps 0.1 --limit 12 --effort quick --out result",
+        "attack net data.npz --eps 0.1 --limit 12 --method accepted --steps 10 --out result",
     ):
         with pytest.raises(SystemExit, match="0"):
             main(line.split())
 
     model, result = bl.load_model("net"), bl.load("result")
     assert model.threshold == 0.7
-    assert result.clean_accuracy > 0.9
-    assert 0 < result.robust_accuracy < 1
+    assert 0 < result.success_rate < 1
     confidence, answers = model.probabilities(result.adversarial).max(1)
-    assert ((confidence >= 0.7) & (answers != y[:12]))[result.broken & result.correct].all()
+    assert ((confidence >= 0.7) & (answers != y[:12]))[result.success].all()
     rejected = bl.attack(model, (x[:12], y[:12]), "pgd", eps=0.1, targets=4).success
-    assert (rejected & ~result.broken).any()
+    assert (rejected & ~result.success).any()

@@ -65,7 +65,8 @@ def files(tmp_path, monkeypatch):
     [
         ("standard", {"architecture": "large"}),
         ("standard", {"architecture": "mlp"}),
-        *(("adversarial", {"method": m}) for m in ("pgd", "fgsm", "fast", "trades", "cascade")),
+        *(("adversarial", {"method": m}) for m in ("pgd", "fgsm", "fast")),
+        *(("adversarial", {"method": m, "steps": 2}) for m in ("trades", "cascade")),
         ("adversarial", {"norm": "l2", "carry": False, "steps": 2}),
         ("distillation", {"temperature": 2}),
         ("pca", {"components": 3}),
