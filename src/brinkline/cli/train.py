@@ -54,7 +54,7 @@ def train(
     print(f"{'Model':<16}{out}")
     model = f"{architecture}@{out}" if read_record(out.expanduser())["needs_factory"] else str(out)
     if test is not None:
-        run = {"limit": test_limit, "out": out / "evaluation", "overwrite": True}
+        run: dict[str, Any] = {"limit": test_limit, "out": out / "evaluation", "overwrite": True}
         run_and_report(bl.evaluate, model, test, **run, **threat)
         return
     command = [

@@ -82,8 +82,9 @@ def compare(
     for name in places.keys() & results.keys():
         results[name].save(places[name], overwrite)
     for name, model in waiting.items():
-        run = {"out": places.get(name), "overwrite": overwrite, "command": command}
-        results[name] = evaluate(model, data, **run | options)
+        results[name] = evaluate(
+            model, data, out=places.get(name), overwrite=overwrite, command=command, **options
+        )
     return Comparison({name: results[name] for name in entries})
 
 

@@ -203,4 +203,5 @@ def _measure(setting: Setting, points: Tensor, tried: Tensor | None, **choices: 
     columns = risk_columns(setting, whole.x, setting.layout.apply(points), whole.goal.label)
     columns["distance"][~tried] = torch.inf
     setting.findings += [_RANDOM] * setting.is_random
-    return Risk(points, **closing_record(setting, **choices) | columns, tried=tried)
+    fields: dict[str, Any] = closing_record(setting, **choices) | columns
+    return Risk(points, **fields, tried=tried)

@@ -30,7 +30,7 @@ class Verdicts(Rows):
 
 def risk_columns(setting: Setting, x: Tensor, examples: Tensor, label: Tensor) -> dict[str, Tensor]:
     """What a `Risk` holds for each row, on the CPU."""
-    columns, reject = {}, setting.options["reject"]
+    columns, reject = dict[str, Tensor](), setting.options["reject"]
     assert reject is not None
     for prefix, points in (("clean_", x), ("", examples)):
         found = verdicts(setting, points, label)

@@ -1,5 +1,7 @@
 """The white-box protocol: each row's most harmful point, for a curve over all thresholds."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -41,7 +43,8 @@ def white_box(setting: Setting, effort: str, threshold: float | None) -> Risk:
         for name, blank in blanks.items()
         for prefix in ("clean_", "")
     }
-    return Risk(**solved.fields() | columns, tried=every)
+    fields: dict[str, Any] = solved.fields() | columns
+    return Risk(**fields, tried=every)
 
 
 def _embolden(setting: Setting, problem: Problem, points: Tensor, classes: int) -> None:

@@ -24,9 +24,8 @@ def declarations(data: Data) -> dict[str, Any]:
 def declare(model: nn.Module, declared: dict[str, Any]) -> nn.Module:
     attributes: dict[str, Any] = {kind: list(declared[kind]) for kind in _NAMES if kind in declared}
     if "framing" in declared:
-        resize, crop, resample = (
-            tuple(v) if isinstance(v, list) else v for v in declared["framing"]
-        )
+        *sizes, resample = declared["framing"]
+        resize, crop = (tuple(size) if isinstance(size, list) else size for size in sizes)
         attributes["framing"] = Framing(resize, crop, Resampling[resample])
     vars(model).update(attributes)
     return model

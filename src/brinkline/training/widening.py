@@ -52,7 +52,7 @@ def _wide_layer(layers: Sequence[Any], shared: bool, dimensions: int) -> nn.Modu
     first, kind, count = layers[0], type(layers[0]), len(layers)
     flattens = kind is nn.Flatten and (first.start_dim, first.end_dim) == (1, -1)
     if kind in _PER_CHANNEL or flattens or (kind is Standardise and shared):
-        return copy.deepcopy(first)
+        return copy.deepcopy(first)  # type: ignore[no-any-return]
     if kind is nn.Conv2d and dimensions == 4:
         copies = 1 if shared else count
         sizes = {"in_channels": copies, "groups": copies, "out_channels": count}
