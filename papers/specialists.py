@@ -59,7 +59,7 @@ def draw(studies: list[Study], path: Path) -> None:
     ):
         fooling = study.specialists.fooling
         names = _CLASSES.get(study.title, "").split() or [str(k) for k in range(len(fooling))]
-        axes.imshow(fooling, cmap="Blues", vmin=0, vmax=1)
+        axes.imshow(fooling.numpy(), cmap="Blues", vmin=0, vmax=1)
         axes.set(title=f"{study.title}, in % of each row", xlabel="Fooled into", ylabel="Label")
         axes.set_xticks(range(len(names)), names, rotation=90 if len(names[0]) > 1 else 0)
         axes.set_yticks(range(len(names)), names)

@@ -137,7 +137,9 @@ def test_other_rows_or_threats_are_refused_before_any_attack(change, cause):
 
 
 def test_bad_requests_name_their_cause():
-    stored, aimed = (bl.evaluate(MODEL, (X, Y), eps=0.01, prove=False, targets=t) for t in (None, 0))
+    stored, aimed = (
+        bl.evaluate(MODEL, (X, Y), eps=0.01, prove=False, targets=t) for t in (None, 0)
+    )
     for entries, options, cause in [
         ([stored], {}, "two or more"),
         ([stored, MODEL], {}, "give data"),
@@ -162,10 +164,10 @@ def test_the_command_takes_trained_folders_and_marks_doubt(tmp_path, monkeypatch
             main(["compare", *line.split()])
         return exit_.value.code, capsys.readouterr().out
 
-    status, text = run("net doubted data.npz --eps 0.01 --no-prove --effort quick --out out")
+    status, text = run("net doubted data.npz --eps 0.01 --no-prove --out out")
 
     assert status == 0
-    assert f"{bl.evaluate(trained, (X, Y), eps=0.01).robust_accuracy:.2%}\n" in text
+    assert f"{bl.evaluate(trained, (X, Y), eps=0.01, prove=False).robust_accuracy:.2%}\n" in text
     assert f"{doubted.robust_accuracy:.2%}?" in text
     assert "? doubted cannot be trusted. [bold]Masked." in text
     assert "net standard, doubted quick" in text

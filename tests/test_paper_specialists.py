@@ -16,5 +16,5 @@ def test_quick_mode_prints_every_table_and_keeps_its_runs(tmp_path, capsys, monk
         assert text in first
     assert (tmp_path / "quick" / "fooling.png").read_bytes().startswith(b"\x89PNG")
     for name in ("train", "attack", "evaluate"):
-        monkeypatch.delattr(bl, name)
+        monkeypatch.setattr(bl, name, None)
     assert printed() == first

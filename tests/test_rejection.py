@@ -131,7 +131,9 @@ def test_the_white_box_curve_holds_at_every_threshold(form):
     y = (logit(X)[:, 0] > 0).long()
     model = Wrapped(logit, after=form)
 
-    thresholds, clean, attacked = bl.risk(model, (X, y), eps=0.15, threshold=0.7, effort="quick").curve()
+    thresholds, clean, attacked = bl.risk(
+        model, (X, y), eps=0.15, threshold=0.7, effort="quick"
+    ).curve()
 
     pull = logit[1].weight.detach() * (1 - 2 * y[:, None])
     worst = logit((X + 0.15 * pull.sign()).clamp(0, 1))[:, 0] * (1 - 2 * y)

@@ -132,7 +132,9 @@ def test_evaluate_finds_the_exact_robustness_of_saturated_linear_members():
 
     truth = [any(unanimous(x[n], t) for t in range(5) if t != y[n]) for n in range(len(x))]
     assert 0 < sum(truth) < len(x)
-    assert bl.evaluate(model, (x, y), eps=0.06, effort="quick", prove=False).broken.tolist() == truth
+    assert (
+        bl.evaluate(model, (x, y), eps=0.06, effort="quick", prove=False).broken.tolist() == truth
+    )
 
 
 def test_the_fooling_matrix_names_each_classes_neighbours():
