@@ -133,6 +133,15 @@ def test_report_rebuilds_the_same_page_and_exports(command, tmp_path):
     assert (tmp_path / "out/report.html").read_text() == page
 
 
+def test_a_name_that_cannot_be_encoded_is_escaped(command):
+    result = bl.evaluate(MODEL, (X, Y), eps=0.5 / 255, limit=1)
+    result.details["row_names"] = ["caf\udce9.jpg"]  # as Python reads a Latin-1 file name
+    result.save("out")
+
+    assert r"caf\udce9.jpg" in command("report out --format csv")[1]
+    assert "radius 0.5/255" in command("report out")[1]
+
+
 def test_ctrl_c_gives_one_line(command):
     status, text = command("evaluate net.py:interrupted data.npz --eps 0.1 --out out")
     assert status == 130

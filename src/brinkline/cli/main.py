@@ -19,6 +19,7 @@ from brinkline.cli.report import report
 from brinkline.cli.risk import risk
 from brinkline.cli.running import typed_command
 from brinkline.cli.smooth import smooth
+from brinkline.cli.streams import escape_unprintable
 from brinkline.cli.train import train
 from brinkline.core.errors import InputError
 
@@ -60,6 +61,7 @@ def _root(
 
 def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
+    escape_unprintable()
     # Someone who repeats the run must not replace a result unasked.
     typed_command.set(shlex.join(["brinkline", *(a for a in arguments if a != "--overwrite")]))
     try:

@@ -11,6 +11,7 @@ import typer
 import brinkline as bl
 from brinkline.cli.options import GATE, OUTPUT, takes
 from brinkline.cli.running import conclude, print_summary
+from brinkline.cli.streams import escape_unprintable
 from brinkline.core.errors import InputError
 
 
@@ -39,6 +40,7 @@ def report(
     folder = folder.parent if folder.name in ("result.json", "report.html") else folder
     result = bl.load(folder)
     if export is not None:
+        escape_unprintable("utf-8")
         print(FORMATS[export](result), end="")
     else:
         write_page(folder.expanduser(), result.to_html())

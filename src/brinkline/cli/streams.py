@@ -1,6 +1,7 @@
 """Keeping standard output for a program to read."""
 
 import atexit
+import io
 import json
 import os
 import sys
@@ -25,6 +26,12 @@ def output_on_stderr() -> Iterator[None]:
             stream.flush()
             # Runs before the model's own exit handlers, and before C's buffers are flushed.
             atexit.register(os.dup2, _STANDARD_ERROR, STANDARD_OUTPUT)
+
+
+def escape_unprintable(encoding: str | None = None) -> None:
+    """A name that standard output cannot encode must not end the run."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
 
 
 def print_json(content: dict[str, Any]) -> None:

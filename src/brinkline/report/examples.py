@@ -57,6 +57,8 @@ def _example(result: Stored, row: int, clean: Tensor | None) -> Example:
             shown.original = pictures.picture(original, low, high)
             shown.change = pictures.change_picture(change)
             shown.largest = words.size_in_words(float(np.abs(change).max()))
+            if any(finding.kind == "framing" for finding in result.findings):
+                shown.largest += " after resizing"  # which may exceed the radius at its own size
     elif clean is not None:
         shown.cells = changed_cells(result, clean.numpy(), moved, _CELLS)
         shown.changed = int((moved != clean.numpy()).sum())

@@ -99,7 +99,7 @@ def scope(result: Stored) -> str:
             "l0-pixels": f"change up to {size} of the pixels freely (L0).",
         }.get(norm, f"make any change of length up to {size} ({words.norm_name(result)}).")
     if limits := words.restrictions(result):
-        allowed += f" The attack must respect {' and '.join(limits)}."
+        allowed += f" Further limits: {', '.join(limits)}."
     goal = "Only the target class counts." if threat["targeted"] else "Any wrong class counts."
     access = f" The attacks saw {words.access_in_words(result)}." * words.is_by_queries(result)
     return f"{allowed} {goal}{access}"

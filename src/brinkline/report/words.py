@@ -31,9 +31,10 @@ def amount(value: float) -> str:
 
 
 def size_in_words(size: float) -> str:
-    levels = size * 255
-    in_levels = 0.5 < levels < 32.5 and math.isclose(levels, round(levels), rel_tol=1e-5)
-    return f"{levels:.0f}/255" if in_levels else amount(size)
+    levels = round(size * 510) / 2  # papers use small half levels too
+    is_usual = 0 < levels <= (32 if levels.is_integer() else 8)
+    in_levels = is_usual and math.isclose(size * 255, levels, rel_tol=1e-5)
+    return f"{levels:g}/255" if in_levels else amount(size)
 
 
 def norm_name(result: Stored) -> str:
