@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from brinkline.core.model import Model
+from brinkline.core.rows import per_row
 from brinkline.core.threat import Threat
 from brinkline.inputs.borrowing import own_process_state
 
@@ -21,7 +22,7 @@ _FINGERPRINTS = {
 }
 _TOLERANCE = 1e-3  # outputs move a little with the processor and the number of threads
 _NOTED_SCORES = 16
-_SHARES = (0.4, 0.6)  # of the way from one point to another
+_LINES, _HALVINGS = 5, 6
 
 
 def noted_outputs(
@@ -30,14 +31,29 @@ def noted_outputs(
     """A few, which tell this model from others. `outputs` are those on `points`."""
     if is_random:
         return None if labels else _seeded_outputs(model, points[:1])
-    first, second = torch.combinations(torch.arange(len(points))).T
-    if not labels or not model.meter.affords(10 * len(first) * len(_SHARES)):
-        return _plain(outputs[0][:_NOTED_SCORES])
-    # Any two good models give the data the same labels, but not what lies between its rows.
-    between = torch.cat([points[first].lerp(points[second], share) for share in _SHARES])
-    origin = points[first.repeat(len(_SHARES))]
-    answers = model.scores(replace(threat, eps=None).admit(origin, between))
-    return _plain(answers[:, 0] if answers.shape[1] == 1 else answers.argmax(1))
+    if labels and model.meter.affords(3 * _LINES * _HALVINGS):
+        return _labels_near_boundary(model, points, _labels(outputs), threat)
+    return _plain(outputs[0][:_NOTED_SCORES])
+
+
+def _labels_near_boundary(
+    model: Model, points: Tensor, labels: Tensor, threat: Threat
+) -> list[float]:
+    """Any two good models give the data the same labels, but part them in different places."""
+    pairs = torch.combinations(torch.arange(len(points), device=points.device))
+    agree = labels[pairs[:, 0]] == labels[pairs[:, 1]]
+    first, second = pairs[agree.byte().argsort(stable=True)[:_LINES]].T
+    near, far, seen = points[first], points[second], [labels]
+    for _ in range(_HALVINGS):
+        middle = near.lerp(far, 0.5)
+        seen.append(_labels(model.scores(replace(threat, eps=None).admit(points[first], middle))))
+        is_same = per_row(seen[-1] == labels[first], middle)
+        near, far = middle.where(is_same, near), far.where(is_same, middle)
+    return _plain(torch.cat(seen))
+
+
+def _labels(outputs: Tensor) -> Tensor:
+    return outputs[:, 0] if outputs.shape[1] == 1 else outputs.argmax(1)
 
 
 def _seeded_outputs(model: Model, row: Tensor) -> list[float] | None:

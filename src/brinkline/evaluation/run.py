@@ -63,7 +63,10 @@ def _kept(result: R, run: Run) -> R:
 
 
 def _holds_finished_result(folder: Path) -> bool:
-    return storage.holds_result(folder) and load(folder).finished
+    try:
+        return load(folder).finished
+    except InputError:
+        return False
 
 
 def _read_seconds(limit: Any) -> float:
