@@ -154,13 +154,18 @@ def test_a_fault_is_not_mistaken_for_a_failed_gate(command, monkeypatch):
     assert command(f"{EVALUATE} --fail-under 0.05")[0] == 4
 
 
+def test_the_version_and_a_misspelt_command(command):
+    assert command("--version") == (0, f"brinkline {bl.__version__}\n")
+    assert command("evalute")[0] == 2
+
+
 def test_help_imports_nothing_heavy():
     line = [sys.executable, "-X", "importtime", "-m", "brinkline", "evaluate", "--help"]
     run = subprocess.run(line, capture_output=True, text=True, check=True)
 
     imported = {line.split("|")[-1].strip() for line in run.stderr.splitlines()}
     assert "--fail-under" in run.stdout
-    assert imported & {"typer", "torch", "numpy", "rich", "jinja2"} == {"typer"}
+    assert imported & {"typer", "torch", "numpy", "rich", "jinja2", "pydantic"} == {"typer"}
 
 
 def test_certify_is_gated_on_what_was_proved(command):

@@ -3,11 +3,11 @@
 import shlex
 import sys
 import traceback
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
-import brinkline as bl
 from brinkline.cli.attack import attack
 from brinkline.cli.certify import certify
 from brinkline.cli.compare import compare
@@ -23,34 +23,49 @@ from brinkline.cli.streams import escape_unprintable
 from brinkline.cli.train import train
 from brinkline.core.errors import InputError
 
-# Rich would double the time that help takes.
-app = typer.Typer(
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 100},
-)
-_WITH_OWN_OPTIONS = {"allow_extra_args": True, "ignore_unknown_options": True}
-app.command()(demo)
-app.command()(evaluate)
-app.command()(certify)
-app.command()(smooth)
-app.command()(distance)
-app.command(context_settings=_WITH_OWN_OPTIONS)(attack)
-app.command(context_settings=_WITH_OWN_OPTIONS)(train)
-app.command(context_settings=_WITH_OWN_OPTIONS)(risk)
-app.command()(compare)
-app.command()(report)
+_COMMANDS: list[Callable[..., None]] = [
+    *(demo, evaluate, certify, smooth, distance, attack),
+    *(train, risk, compare, report),
+]
+_WITH_OWN_OPTIONS = (attack, train, risk)
+
+
+def _app(commands: list[Callable[..., None]]) -> typer.Typer:
+    settings = {"help_option_names": ["--help", "-h"], "max_content_width": 100}
+    # Rich would double the time that help takes.
+    app = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings=settings,
+    )
+    for command in commands:
+        own = command in _WITH_OWN_OPTIONS
+        extras = {"allow_extra_args": own, "ignore_unknown_options": own}
+        app.command(context_settings=settings | extras)(command)
+    return app
+
+
+def _dispatch(arguments: list[str]) -> None:
+    """A named command runs alone, since parsing the root's options takes as long as all else."""
+    for command in _COMMANDS:
+        if arguments[:1] == [command.__name__]:
+            _app([command])(arguments[1:], prog_name=f"brinkline {command.__name__}")
+            return
+    app = _app(_COMMANDS)
+    app.callback()(_root)
+    app(arguments, prog_name="brinkline")
 
 
 def _show_version(asked: bool) -> None:
     if asked:
-        print(f"brinkline {bl.__version__}")
+        from importlib.metadata import version
+
+        print(f"brinkline {version('brinkline')}")
         raise typer.Exit
 
 
-@app.callback()
 def _root(
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, help="Show the version.")
@@ -65,7 +80,7 @@ def main(arguments: list[str] | None = None) -> None:
     # Someone who repeats the run must not replace a result unasked.
     typed_command.set(shlex.join(["brinkline", *(a for a in arguments if a != "--overwrite")]))
     try:
-        app(arguments, prog_name="brinkline")
+        _dispatch(arguments)
     except InputError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(Status.BAD_INPUT)
