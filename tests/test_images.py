@@ -66,7 +66,7 @@ def test_a_limit_takes_from_every_class(tmp_path):
 @pytest.mark.parametrize(
     "text",
     [
-        "file,label\nb.png,2\na.png,0\n",
+        "file,label\nb.png,2.0E+00\na.png,0\n",
         "\ufeffMy photos;;\n\nnote;Label;File name\nx;2,0;B.PNG\n;;\ny;0;a.png\n",
         "photos\\b.png,ship\nphotos\\a.png,Cat\n",
         ",id,breed\n0,b,ship\n1,a,cat\n",
@@ -89,6 +89,7 @@ def test_labels_in_a_csv_file(tmp_path, text):
         (["a.png"], "file,label\nb.png,1", None, "line 2 .* 'b.png', which is not an image"),
         (["a.png"], "file,label\na.png,1\na.png,2", None, "second, different label"),
         (["a.png"], "file,width,height\na.png,1,2", None, "Head that one 'label'"),
+        (["a.png", "b.png", "c.png"], "a.png,0\nb.png,n/a\nc.png,1", None, "b.png is 'n/a'"),
         ([], None, None, "holds no JPEG"),
     ],
 )
@@ -178,7 +179,7 @@ def test_images_without_labels_get_the_models_answers(tmp_path):
 
 def test_class_names():
     names = ClassNames(["crane", "Crane, bird", "hummingbird", "tabby, tabby cat", "tiger cat"])
-    assert [names.index(name) for name in ("crane", "bird", "Tabby_Cat")] == [0, 1, 3]
+    assert [names.index(name) for name in ("crane", "bird", "Tabby\xa0Cat")] == [0, 1, 3]
     for name, hint in [("humingbird", "'hummingbird'"), ("cat", "'tabby cat' or 'tiger cat'")]:
         with pytest.raises(bl.InputError, match=f"Did you mean {hint}"):
             names.index(name)

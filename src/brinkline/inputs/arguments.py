@@ -9,9 +9,9 @@ from torch import Tensor
 from brinkline.core.errors import InputError
 from brinkline.core.goal import Goal
 from brinkline.inputs.class_names import with_indices
-from brinkline.inputs.data import as_tensor, check_classes, read_classes
 from brinkline.inputs.layout import Layout
 from brinkline.inputs.outputs import Reader
+from brinkline.inputs.tensors import as_tensor, check_classes, read_classes
 from brinkline.inputs.threat import per_feature
 
 

@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -81,5 +82,10 @@ def with_indices(targets: Any, names: Sequence[str] | None) -> Any:
     return [index_of(target) for target in given]
 
 
+def folded(name: str) -> str:
+    """Without letter case, and with accents spelt one way: macOS splits them off in file names."""
+    return unicodedata.normalize("NFKC", name).casefold()
+
+
 def _plain(name: str) -> str:
-    return " ".join(re.sub("[_-]", " ", name).casefold().split())
+    return " ".join(re.sub("[_-]", " ", folded(name)).split())

@@ -25,8 +25,13 @@ from brinkline.inputs.formats.program import (
 )
 
 # By their numbers in torch's export schema.
-_DTYPE_NAMES = "uint8 int8 int16 int32 int64 float16 float32 float64 complex32 complex64 complex128"
-DTYPES = dict(enumerate(map(vars(torch).get, f"{_DTYPE_NAMES} bool bfloat16".split()), 1))
+_DTYPE_NAMES = """
+    uint8 int8 int16 int32 int64 float16 float32 float64 complex32 complex64 complex128 bool
+    bfloat16
+"""
+DTYPES: dict[int, torch.dtype] = {
+    number: getattr(torch, name) for number, name in enumerate(_DTYPE_NAMES.split(), 1)
+}
 _ARITHMETIC = "add sub mul floordiv truediv mod neg pow eq ne lt le gt ge and_ or_"
 _ON_SIZES: dict[str, Any] = {
     **{f"_operator.{name}": getattr(operator, name) for name in _ARITHMETIC.split()},
@@ -135,7 +140,7 @@ def _step(
 
 
 def _layer(name: str, given: dict[str, Any], rank: int) -> nn.Module | None:
-    weights = {key: given.get(key) for key in ("weight", "bias")}
+    weights: dict[str, Any] = {key: given.get(key) for key in ("weight", "bias")}
     if name == "linear" and given["weight"].ndim == 2:
         return dense(**weights)
     if name == "conv2d":

@@ -15,7 +15,7 @@ from brinkline.inputs.formats.weights import put_weights
 from brinkline.inputs.images.framing import Framing
 
 Pipeline = Callable[[Image.Image], Tensor]  # a photo to the network's input, as its library does it
-_PRIMARIES = {"L": [255], "RGB": [(255, 0, 0), (0, 255, 0), (0, 0, 255)]}
+_PRIMARIES: dict[str, list[Any]] = {"L": [255], "RGB": [(255, 0, 0), (0, 255, 0), (0, 0, 255)]}
 _SQUASHED_FROM = 384  # ConvNeXt's processor crops only below this size
 
 

@@ -41,7 +41,7 @@ def _program(
     graph: Any, inputs: Sequence[str], outputs: Sequence[str], operators: Mapping[str, Any]
 ) -> Program:
     constants = {tensor.name: _tensor(tensor) for tensor in graph.initializer}
-    ranks, steps = {}, []
+    ranks, steps = dict[str, int](), list[Step]()
     for node in _needed(graph, outputs):
         attributes = {attribute.name: _value(attribute) for attribute in node.attribute}
         given, made = list(node.input), list(node.output)

@@ -95,10 +95,10 @@ def _resize(
     factor = None if size else scales.tolist()[2 - x.ndim :]
     if mode == "nearest":
         centred = "half_pixel" in coordinate_transformation_mode
-        return F.interpolate(x, size, factor, "nearest-exact" if centred else mode)  # type: ignore[no-any-return]
+        return F.interpolate(x, size, factor, "nearest-exact" if centred else mode)
     corners = coordinate_transformation_mode == "align_corners"
     kind = f"bi{mode}" if x.ndim == 4 else mode
-    return F.interpolate(x, size, factor, kind, corners, antialias=bool(antialias))  # type: ignore[no-any-return]
+    return F.interpolate(x, size, factor, kind, corners, antialias=bool(antialias))
 
 
 OPERATORS: dict[str, Callable[..., Any]] = {

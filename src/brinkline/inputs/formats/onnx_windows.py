@@ -48,7 +48,7 @@ class Window:
 def convolution_layer(
     weight: Tensor, bias: Tensor | None = None, group: int = 1, **shape: Any
 ) -> nn.Module:
-    window = Window(**({"kernel_shape": weight.shape[2:]} | shape))
+    window = Window(shape.pop("kernel_shape", weight.shape[2:]), **shape)
     sizes = {"stride": window.strides, "padding": window.padding, "dilation": window.dilations}
     layer = convolution(weight, bias, group, **sizes)
     return layer if window.is_even else nn.Sequential(Operation(window.padded), layer)
@@ -57,7 +57,7 @@ def convolution_layer(
 def _conv(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, group: int = 1, **shape: Any
 ) -> Tensor:
-    window = Window(**({"kernel_shape": weight.shape[2:]} | shape))
+    window = Window(shape.pop("kernel_shape", weight.shape[2:]), **shape)
     sizes = window.strides, window.padding, window.dilations
     return window.function("conv")(window.padded(x), weight, bias, *sizes, group)
 
@@ -70,7 +70,7 @@ def _conv_transpose(
     output_padding: Any = 0,
     **shape: Any,
 ) -> Tensor:
-    window = Window(**({"kernel_shape": weight.shape[2:]} | shape))
+    window = Window(shape.pop("kernel_shape", weight.shape[2:]), **shape)
     sizes = window.strides, window.padding, output_padding, group, window.dilations
     return window.function("conv_transpose")(x, weight, bias, *sizes)
 

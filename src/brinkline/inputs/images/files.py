@@ -43,7 +43,7 @@ def files_under(folder: Path) -> list[str]:
     """Relative paths in torchvision's order, without hidden files and systems' litter."""
     found: list[str] = []
     visited = set()
-    for place, folders, names in os.walk(folder, _refuse, followlinks=True):
+    for place, folders, names in os.walk(folder, onerror=_refuse, followlinks=True):
         is_new = (real := os.path.realpath(place)) not in visited
         visited.add(real)
         folders[:] = sorted(name for name in folders if is_new and not is_litter(name))

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
-from numbers import Integral
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ import torch
 
 from brinkline.core.errors import InputError
 from brinkline.core.findings import Finding
+from brinkline.inputs.arguments import read_count
 from brinkline.inputs.borrowing import first_weight
 from brinkline.inputs.class_names import declared_names
 from brinkline.inputs.classifier import Classifier
@@ -62,16 +62,12 @@ def read_images(
 def _choose_framing(
     network: Any, headers: dict[str, files.Header], options: Mapping[str, Any]
 ) -> Framing | None:
-    resize, crop = (options.get(name) for name in ("resize", "crop"))
-    if resize is not None or crop is not None:
-        resize, crop = (crop if resize is None else resize), (resize if crop is None else crop)
-        are_whole = isinstance(resize, Integral) and isinstance(crop, Integral)
-        if not (are_whole and 0 < crop <= resize <= _MOST_FRAMED_SIDE):
-            raise InputError(
-                f"resize and crop are numbers of pixels up to {_MOST_FRAMED_SIDE}, with crop at "
-                f"most resize; not {resize!r} and {crop!r}"
-            )
-        return Framing(int(resize), (int(crop), int(crop)))
+    named = [name for name in ("resize", "crop") if options.get(name) is not None]
+    if named:
+        resize, crop = (read_count(options[name], name) for name in (named[0], named[-1]))
+        if not crop <= resize <= _MOST_FRAMED_SIDE:
+            raise InputError(f"crop must be at most resize, and that at most {_MOST_FRAMED_SIDE}")
+        return Framing(resize, (crop, crop))
     if isinstance(own := getattr(network, "framing", None), Framing):
         return own
     sizes = {header.size: name for name, header in headers.items()}

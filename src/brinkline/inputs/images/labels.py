@@ -7,12 +7,12 @@ from typing import Any
 
 from brinkline.core.errors import InputError
 from brinkline.core.findings import Finding
-from brinkline.inputs.class_names import ClassNames, declared_names
+from brinkline.inputs.class_names import ClassNames, declared_names, folded
 from brinkline.inputs.images.files import is_image
 from brinkline.inputs.sheets import Sheet, plain_name
 
 _LABEL_HEADINGS = ("label", "labels", "class", "y", "target", "category", "class id", "class name")
-_WHOLE_NUMBER = re.compile(r"(-?\d+)(?:[.,]0*)?")
+_NUMBER = re.compile(r"[-+]?\d{1,9}([.,]\d*)?(e[-+]?0?\d)?", re.IGNORECASE)
 
 
 def labels_in_sheet(
@@ -45,11 +45,22 @@ def labels_in_sheet(
             raise InputError(f"{where} gives no label for {row[file]}")
         if labels.setdefault(found[0], row[label]) != row[label]:
             raise InputError(f"{where} gives {row[file]} a second, different label")
+    words = [name for name, text in labels.items() if _whole_number(text) is None]
+    if 0 < len(words) < len(labels) / 2:
+        raise InputError(
+            f"the labels in {sheet.path} are class indices, but that of {words[0]} is "
+            f"{labels[words[0]]!r}"
+        )
     message = f"The labels were read from {sheet.path.name}."
     if unlisted := len(images) - len(labels):
         message += f" It does not list {unlisted} of the images, which were left out."
     findings.append(Finding("input", message))
     return labels
+
+
+def _whole_number(text: str) -> int | None:
+    number = float(text.replace(",", ".")) if _NUMBER.fullmatch(text) else 0.5
+    return int(number) if number.is_integer() else None
 
 
 class _Files:
@@ -59,7 +70,7 @@ class _Files:
         self.exact = set(images)
         self.by_path, self.by_name = (defaultdict[str, list[str]](list) for _ in "12")
         for image in images:
-            path = PurePosixPath(image.casefold())
+            path = PurePosixPath(folded(image))
             for form in (path, path.with_suffix("")):
                 self.by_path[str(form)].append(image)
                 self.by_name[form.name].append(image)
@@ -67,7 +78,7 @@ class _Files:
     def matches(self, text: str) -> list[str]:
         if text in self.exact:
             return [text]
-        parts = PurePosixPath(text.replace("\\", "/").casefold()).parts
+        parts = PurePosixPath(folded(text.replace("\\", "/"))).parts
         for start in range(len(parts)):
             if found := self.by_path.get("/".join(parts[start:])):
                 return found
@@ -84,9 +95,9 @@ def number_classes(
     names = declared_names(network)
     known = ClassNames(names or (), getattr(network, "class_codes", ()))
     matched = [label for label in labels if known.matches(label)]
-    numbers = [_WHOLE_NUMBER.fullmatch(label) for label in labels]
-    if all(numbers) and len(matched) < len(labels):
-        return {number[0]: int(number[1]) for number in numbers if number}, names
+    numbers = {label: number for label in labels if (number := _whole_number(label)) is not None}
+    if len(matched) < len(labels) == len(numbers):
+        return numbers, names
     if names and (matched or len(labels) != len(names)):
         try:
             numbered = {label: known.index(label) for label in labels}
