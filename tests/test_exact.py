@@ -1,6 +1,7 @@
 """Exact answers for linear models and trees, against brute force and closed forms."""
 
 import itertools
+import time
 
 import numpy as np
 import pytest
@@ -22,6 +23,7 @@ from sklearn.tree import DecisionTreeClassifier
 
 import brinkline as bl
 from brinkline.evaluation import exact_first
+from brinkline.proofs.structured.trees import TreeSolver
 
 POWERS = {"linf": np.inf, "l2": 2, "l1": 1, "l0": 0}
 SIDE = 7
@@ -176,3 +178,18 @@ def test_a_forests_work_is_kept_in_parts(monkeypatch):
     seen = []
     bl.distance(model, (x, y), progress=lambda done, total: seen.append(done), **WHOLE)
     assert seen == [0, 4, 8]
+
+
+def test_a_time_limit_keeps_what_the_solver_has_found(monkeypatch):
+    now, answer = [0.0], TreeSolver.answer
+
+    def slowly(solver, question):
+        now[0] += 0.1
+        return answer(solver, question)
+
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    monkeypatch.setattr(TreeSolver, "answer", slowly)
+    model, x, _ = fitted(DecisionTreeClassifier(max_depth=2), 2, rows=20)
+    found = bl.distance(model, (x, model.predict(x)), time_limit=0.55, **WHOLE)
+    assert found.success.tolist() == [True] * 5 + [False] * 15
+    assert [finding.kind for finding in found.findings] == ["unfinished"]

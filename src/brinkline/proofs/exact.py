@@ -76,15 +76,17 @@ class Exact:
             is_open &= ~is_safe
         waiting: list[tuple[int, np.ndarray]] = []
         last_call, nearest = time.monotonic(), problem.threat.eps is None
+        end = problem.model.meter.deadline
         for row in np.flatnonzero(is_open).tolist():
-            deadline = min(time.monotonic() + seconds, problem.model.meter.deadline)
+            deadline = min(time.monotonic() + seconds, end)
             about = rooms.row(row), prepared[row], wanted[row], radius, nearest
             found = solver.answer(Question(*about, deadline, partial(_fools, judge, row)))
             floors[row] = found.floor
             waiting += [(row, point) for point in found.points]
-            if time.monotonic() > problem.model.meter.deadline:
+            if time.monotonic() > end:
                 raise OutOfTime
-            if time.monotonic() > last_call + _PATIENCE:
+            # Past the run's end, the judge takes no more.
+            if time.monotonic() > last_call + min(_PATIENCE, (end - last_call) / 2):
                 _submit(judge, waiting)
                 waiting, last_call = [], time.monotonic()
         _submit(judge, waiting)
