@@ -96,7 +96,7 @@ def test_transfer_spends_one_query_a_row():
     found = bl.attack(model, (X, Y), "transfer", eps=0.06, sources=[other, MODEL])
 
     assert (found.success >= truly_broken(MODEL, X, Y, "linf", 0.04)).all()
-    assert model.rows < 2 * len(X) + 70
+    assert model.rows < 2 * len(X) + 100
     with pytest.raises(bl.InputError, match="sources="):
         bl.attack(model, (X, Y), "transfer", eps=0.06)
 

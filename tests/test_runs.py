@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -311,3 +312,34 @@ def test_a_run_that_is_killed_while_it_tidies_up_can_be_repeated(removed, tmp_pa
 
     assert "run.json" in journal or not journal
     assert bl.attack(MODEL, DATA, "fgsm", eps=EPS, out=tmp_path).finished
+
+
+def labels_of(blend):
+    def labels(x):
+        return (MODEL(x) + blend * linear_model(seed=1)(x)).argmax(1).numpy()
+
+    return labels
+
+
+def with_noise(size):
+    return Wrapped(MODEL, lambda x: x + size * torch.randn_like(x))
+
+
+@pytest.mark.parametrize(("build", "one", "other"), [(labels_of, 0, 0.3), (with_noise, 0.1, 0.02)])
+def test_labels_and_noise_do_not_hide_another_model(build, one, other, tmp_path):
+    def attack(size, **options):
+        return bl.attack(build(size), DATA, "rays", eps=EPS, queries=100, **options)
+
+    interrupted(partial(attack, one), tmp_path, rows=10)
+
+    with pytest.raises(bl.InputError, match="differs in the model's outputs"):
+        attack(other, out=tmp_path)
+    assert "resumed" in [finding.kind for finding in attack(one, out=tmp_path).findings]
+
+
+def test_what_a_kill_leaves_of_a_result_being_saved_is_removed(tmp_path):
+    (tmp_path / f"{storage.STAGING}x1").mkdir()
+
+    evaluate(out=tmp_path)
+
+    assert sorted(os.listdir(tmp_path)) == ["examples.npz", "report.html", "result.json"]

@@ -111,6 +111,8 @@ def claimed_folder(out: str | PathLike[str] | None) -> Iterator[Path | None]:
         except Timeout:
             raise InputError(f"another run is writing to {folder}") from None
     try:
+        for left_by_a_kill in folder.glob(f"{storage.STAGING}*"):
+            shutil.rmtree(left_by_a_kill, ignore_errors=True)
         yield folder
     finally:
         with suppress(OSError):

@@ -19,6 +19,7 @@ from brinkline.core.model import Meter, Model
 from brinkline.core.norms import clip
 from brinkline.core.problem import Problem
 from brinkline.evaluation.access import Access, find_access, queried_model, read_cap
+from brinkline.evaluation.identity import noted_outputs
 from brinkline.evaluation.keywords import OF_THE_RUN, Common, Run
 from brinkline.evaluation.surrogate import (
     GivenSurrogate,
@@ -48,10 +49,10 @@ __all__ = ["Common", "Setting", "open_setting"]
 # also what a journal keeps and a worker claims, so a dearer model gets smaller ones.
 _PART_VALUES, _PART_ROWS = 1 << 21, (8, 1024)
 _PART_BATCHES, _FEWEST_FOR_A_RACE = 2, 64
+_BLIND_PARTS = 8
 _GPU_FACTOR = 16
 _HELD_VALUES = 1 << 26  # more than this is streamed, if the data allows it
 _VOTES = 32
-_NOTED_OUTPUTS = 16
 
 
 @dataclass
@@ -170,8 +171,8 @@ def _read_setting(
     guided = stand_in is not None or twin is not None
     access = find_access(classifier, reader, meter, probed, outputs, guided)
     if access == "gradients":
-        findings += check_labels(answers, y, reader.classes) if opened.y is not None else []
         logits, surrogate = build_surrogate(twin or classifier, reader, meter, sample, batch_size)
+        findings += check_labels(answers, y, reader.classes) if opened.y is not None else []
     else:
         logits, surrogate = queried_model(classifier, reader, meter, sample, batch_size)
         stand_in = twin.network if stand_in is None and twin is not None else stand_in
@@ -183,7 +184,8 @@ def _read_setting(
         x = x.new_full((), math.nan).expand(len(rows), *x.shape[1:])
     key = randomness.row_keys(options.get("seed", 0), len(x))
     model = vote_shares(judged, _VOTES) if is_random else judged
-    noted = outputs[0].flatten()[:_NOTED_OUTPUTS].double().nan_to_num(0, 0, 0).tolist()
+    asked = Model(classifier, meter)
+    noted = noted_outputs(asked, probed, outputs, threat.to(device), access == "labels", is_random)
     return Setting(
         Problem(x, goal, key, threat, model, surrogate),
         source,
@@ -197,7 +199,7 @@ def _read_setting(
         layout,
         device,
         is_random,
-        None if is_random else noted,
+        noted,
         {"access": access, **_names(opened), **columns.details()},
         findings,
         options,
@@ -237,7 +239,9 @@ def _count_parts(rows: int, surrogate: Model, row: Tensor, knows_batch_size: boo
     least, most = _PART_ROWS
     most = min(max(_PART_VALUES // row.numel(), least), most) * (_GPU_FACTOR if row.is_cuda else 1)
     parts = -(-rows // most)
-    if not surrogate.differentiable or rows < 2 * _FEWEST_FOR_A_RACE:
+    if rows < 2 * _FEWEST_FOR_A_RACE:
         return parts
+    if not surrogate.differentiable:  # nothing tells what a pass costs
+        return max(parts, min(rows // (2 * _FEWEST_FOR_A_RACE), _BLIND_PARTS))
     batch = surrogate.meter.batch_size if knows_batch_size else fitting_batch_size(surrogate, row)
     return max(parts, rows // max(_PART_BATCHES * batch, _FEWEST_FOR_A_RACE))

@@ -24,6 +24,7 @@ from brinkline.evaluation.identity import difference
 FORMAT_VERSION = 2
 _READABLE = (1, FORMAT_VERSION)  # 2 only adds entries
 _SUMMARY, _ARRAYS, PAGE = "result.json", "examples.npz", "report.html"
+STAGING = ".brinkline-saving-"  # starts the name of a folder that a result is written in first
 _MAPPED_BYTES = 1 << 28  # a larger array is read as it is used
 
 
@@ -77,7 +78,7 @@ def write(
     image_files.check_free(path, images, earlier.get("images", ()))
     text = json.dumps(summary, indent=2, allow_nan=False)
     # An earlier result stays whole until all the new files are complete.
-    with writing_to(path), tempfile.TemporaryDirectory(dir=path) as scratch:
+    with writing_to(path), tempfile.TemporaryDirectory(dir=path, prefix=STAGING) as scratch:
         with zipfile.ZipFile(Path(scratch, _ARRAYS), "w") as archive:
             for name, tensor in arrays.items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
@@ -85,6 +86,8 @@ def write(
         Path(scratch, _SUMMARY).write_text(text + "\n", encoding="utf-8")
         image_files.stage(Path(scratch), images)
         _stage_page(scratch, page)
+        for name in (_ARRAYS, PAGE):  # so that no kill leaves them beside another run's figures
+            (path / name).unlink(missing_ok=True)
         for name in (_SUMMARY, _ARRAYS, PAGE):
             os.replace(Path(scratch, name), path / name)
         image_files.move_in(Path(scratch), path, images, earlier.get("images", ()))
