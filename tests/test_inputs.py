@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from models import Wrapped, linear_model, rows_for, small_cnn, truly_broken
+from scipy.sparse import csr_array
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -69,6 +70,7 @@ def test_one_output_means_two_classes(squash):
         (X.view(-1, 1, 4, 6), Y[:, None]),
         (X.clone().requires_grad_(), F.one_hot(Y)),
         (X, Y.float()),
+        (csr_array(X.numpy()), Y),
         TensorDataset(X, Y),
         DataLoader(TensorDataset(X, Y), batch_size=7),
     ],
@@ -89,6 +91,13 @@ def test_uint8_images_with_channels_last(tmp_path):
     assert 0 < plain.robust_accuracy < 1
     assert torch.equal(awkward.adversarial, plain.adversarial.movedim(1, -1))
     assert [finding.kind for finding in awkward.findings] == ["input", "input"]
+
+
+def test_uint8_stays_as_it_is_within_wider_bounds():
+    x = (X * 16).round()
+    y = MODEL(x / 16).argmax(1)
+    result = bl.evaluate(Wrapped(MODEL, lambda x: x / 16), (x.byte(), y), eps=0.5, bounds=(0, 16))
+    assert torch.equal(result.broken, truly_broken(MODEL, x / 16, y, "linf", 0.5 / 16))
 
 
 def test_a_value_outside_the_bounds_by_rounding():

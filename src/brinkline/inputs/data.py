@@ -1,6 +1,8 @@
 """Any DATA that users give to rows and labels."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -25,6 +27,7 @@ from brinkline.inputs.tensors import (
     read_classes,
     read_rows,
 )
+from brinkline.inputs.threat import read_number, read_range
 
 __all__ = ["Data", "LazyRows", "as_tensor", "check_classes", "open_data", "own_answers"]
 __all__ += ["read_classes", "read_data"]
@@ -47,6 +50,11 @@ def open_data(
     if isinstance(data, Data):
         return data
     if holds_images(data):
+        if 1 < _top_of(options.get("bounds", (0, 1))) < math.inf:
+            raise InputError(
+                "image files are read as 0..1, so leave out bounds=. For a model that expects "
+                "0..255, give std=1/255 (--std 1/255)"
+            )
         opened = read_images(Path(data).expanduser(), network, limit, dtype, findings, options)
     else:
         for option in ("resize", "crop"):
@@ -89,12 +97,16 @@ def _read_arrays(
 ) -> Data:
     names = declared_names(network)
     labels = options.get("labels")
+    scales_bytes = _top_of(options.get("bounds", (0, 1))) <= 1
+    rows = partial(
+        read_rows, limit=limit, dtype=dtype, scales_bytes=scales_bytes, findings=findings
+    )
     if isinstance(data, str | PathLike) and Path(data).suffix.lower() == ".npy":
         raw_x, raw_y = arrays.read_npy(Path(data).expanduser(), labels, limit, findings)
     elif labels is not None:
         raise InputError("labels= (--labels) is for an .npy file or images; this data has its own")
     elif (table := read_table(data, network, options, findings)) is not None:
-        x, y = _read_pair(table.x, table.y, limit, dtype, findings)
+        x, y = _read_pair(table.x, table.y, rows)
         return Data(x, y, table.class_names or names, table.feature_names, table=table)
     elif datasets.is_named(data):
         raw_x, raw_y, own_names = datasets.read_named(data, options.get("split", "test"), findings)
@@ -102,20 +114,28 @@ def _read_arrays(
     else:
         raw_x, raw_y = _as_pair(data, limit)
     if raw_y is None:
-        return Data(read_rows(raw_x, limit, dtype, findings), None, names)
+        return Data(rows(raw_x), None, names)
     raw_y = own_indices(network, raw_y, "label")
     raw_y = with_indices(raw_y, names) if names else raw_y
-    return Data(*_read_pair(raw_x, raw_y, limit, dtype, findings), names)
+    return Data(*_read_pair(raw_x, raw_y, rows), names)
 
 
-def _read_pair(
-    raw_x: Any, raw_y: Any, limit: int | None, dtype: torch.dtype, findings: list[Finding]
-) -> tuple[Tensor, Tensor]:
+def _top_of(bounds: Any) -> float:
+    """Infinite for bounds that are not a plain pair."""
+    try:
+        high = read_range(bounds)[1]
+        high = read_number(high, "bounds") if isinstance(high, str) else high
+        return float(as_tensor(high, "bounds").max())
+    except InputError:
+        return math.inf
+
+
+def _read_pair(raw_x: Any, raw_y: Any, rows: Callable[[Any], Tensor]) -> tuple[Tensor, Tensor]:
     given, y = as_tensor(raw_x, "x"), torch.atleast_1d(as_tensor(raw_y, "y"))
-    x = read_rows(given, limit, dtype, findings)
+    x = rows(given)
     if len(given) != len(y):
         raise InputError(f"x has {len(given)} rows but y has {len(y)}: the lengths differ")
-    return x, read_classes(y[:limit], "label")
+    return x, read_classes(y[: len(x)], "label")
 
 
 def _as_pair(data: Any, limit: int | None) -> tuple[Any, Any]:

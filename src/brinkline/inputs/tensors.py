@@ -10,6 +10,7 @@ from torch import Tensor
 from brinkline.core.errors import InputError
 from brinkline.core.findings import Finding
 from brinkline.core.rows import indices
+from brinkline.inputs.arrays import check_size
 from brinkline.inputs.tables import Table
 
 
@@ -36,14 +37,18 @@ class Data:
     table: Table | None = None
 
 
-def read_rows(raw_x: Any, limit: int | None, dtype: torch.dtype, findings: list[Finding]) -> Tensor:
+def read_rows(
+    raw_x: Any, limit: int | None, dtype: torch.dtype, scales_bytes: bool, findings: list[Finding]
+) -> Tensor:
     x = as_tensor(raw_x, "x")
     if x.ndim < 2:
         raise InputError(f"x has shape {tuple(x.shape)}; it needs one row per sample, as (n, ...)")
     if x.numel() == 0:
         raise InputError(f"the data has no rows to attack: x has shape {tuple(x.shape)}")
     x = x[:limit]
-    if x.dtype == torch.uint8:
+    if x.dtype == torch.uint8 and not scales_bytes:
+        findings.append(Finding("input", "The uint8 values were kept: the bounds reach past 1."))
+    elif x.dtype == torch.uint8:
         findings.append(Finding("input", "The uint8 values were read as 0..1, divided by 255."))
         return x.to(dtype).div_(255)
     x = x.to(dtype)
@@ -86,6 +91,9 @@ def check_classes(values: Tensor, classes: int, noun: str) -> None:
 
 
 def as_tensor(values: Any, name: str) -> Tensor:
+    if hasattr(values, "toarray"):  # one of SciPy's sparse matrices
+        check_size(name, values.shape)
+        values = values.toarray()
     if isinstance(values, Tensor):
         tensor = values.detach().cpu()
     else:

@@ -74,17 +74,17 @@ def _read_bounds(bounds: Any, x: Tensor, columns: Columns, findings: list[Findin
         bounds = None
     named = by_column(bounds)
     if named is not None:
-        pairs = [_read_pair(pair) for pair in columns.spread(named, _count(x, "bounds"), None)]
+        pairs = [read_range(pair) for pair in columns.spread(named, _count(x, "bounds"), None)]
         sides = zip(*pairs, strict=True)
         return [[_number(one, "a bound") for one in side] for side in sides]
     if isinstance(bounds, str) and bounds.lower() == "data":
         message = "Each feature was bounded by its lowest and highest value in the data."
         findings.append(Finding("input", message))
         return _span(x, columns)
-    return _read_pair(bounds)
+    return read_range(bounds)
 
 
-def _read_pair(bounds: Any) -> tuple[Any, Any]:
+def read_range(bounds: Any) -> tuple[Any, Any]:
     if bounds is None or (isinstance(bounds, str) and bounds.lower() == "none"):
         return -math.inf, math.inf
     try:
