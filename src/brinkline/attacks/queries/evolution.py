@@ -56,16 +56,8 @@ def evolve(
     distance = LINF.size(start) if is_linf else start.norm(dim=1)
     gain, error = torch.full_like(distance, 0.01 if is_fine else 0.1), torch.zeros_like(distance)
     low, high = oracle.low[rows], oracle.high[rows]
-    walk = _Walk(
-        rows,
-        ends.clone(),
-        distance,
-        gain,
-        error,
-        low,
-        high,
-        4 * distance.clamp_min(distance.median()),
-    )
+    most = 4 * distance.clamp_min(distance.median())
+    walk = _Walk(rows, ends.clone(), distance, gain, error, low, high, most)
     spare = int(oracle.spare()[rows].median()) - held
     checks = oracle.stops_early / _CHECK_EVERY
     rounds = int((spare - _LAST_STEPS) / (_PROBES + checks))

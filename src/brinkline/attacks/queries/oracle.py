@@ -192,7 +192,7 @@ class Oracle:
         self.best[rows], self.size[rows] = self.as_change(points - self.origin[rows]), size
 
     def _settle(self) -> None:
-        rows = indices(self.size * max(self._stretches) < self.judge.distance)
+        rows = indices(self.size * (max(self._stretches) + _ROUNDING) < self.judge.distance)
         for stretch in self._stretches:
             points = self.points(rows, self.best[rows, None] * stretch)
             rows = rows[~self.judge.submit(rows, points)]
