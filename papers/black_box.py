@@ -7,7 +7,7 @@ FOLDER holds mnist_train.npz and mnist_test.npz. The quick size uses the demo's 
 
 import argparse
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -24,6 +24,7 @@ from brinkline.defences import BitDepth
 from brinkline.demo import assets
 
 EPS = 0.3
+TABLES = ("service", "transfer", "masked")
 
 
 @dataclass(frozen=True)
@@ -111,8 +112,12 @@ def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--size", choices=SIZES, default="full")
     parser.add_argument("--mnist", type=Path, help="needed for the full size")
+    parser.add_argument("--tables", nargs="+", choices=TABLES, default=TABLES)
+    parser.add_argument("--budgets", nargs="+", type=int, help="in place of the size's own")
+    parser.add_argument("--limit", type=int, help="attack no more digits than this")
     arguments = parser.parse_args(argv)
     size = SIZES[arguments.size]
+    size = replace(size, budgets=tuple(arguments.budgets or size.budgets))
     if arguments.size == "quick":
         train = read_images(assets.DIGITS)
         test, net = tuple(part[-size.seeds - size.digits :] for part in train), assets.undefended()
@@ -122,15 +127,19 @@ def main(argv=None):
         train, test = (read_images(arguments.mnist / f"mnist_{s}.npz") for s in ("train", "test"))
         net = bl.train("standard", train, architecture="medium", epochs=size.epochs)
     seeds, test = test[0][: size.seeds], tuple(part[size.seeds :] for part in test)
+    test = first(test, arguments.limit)
     sample = first(test, size.digits)
 
-    header = "Queries before scoring", "Digits", "Misclassified", "Of those right when clean"
-    rows = success_against_queries(net, test, seeds, size)
-    table("Substitute attack on a service that returns labels", header, rows)
-    models = families(train, size)
-    table("Error under transfer", ("Source", *models), transfer_matrix(models, sample))
-    rows = masked_model(net, sample, seeds, size)
-    table("The same net behind 3-bit rounding", ("Attack", "Misclassified"), rows)
+    if "service" in arguments.tables:
+        header = "Queries before scoring", "Digits", "Misclassified", "Of those right when clean"
+        rows = success_against_queries(net, test, seeds, size)
+        table("Substitute attack on a service that returns labels", header, rows)
+    if "transfer" in arguments.tables:
+        models = families(train, size)
+        table("Error under transfer", ("Source", *models), transfer_matrix(models, sample))
+    if "masked" in arguments.tables:
+        rows = masked_model(net, sample, seeds, size)
+        table("The same net behind 3-bit rounding", ("Attack", "Misclassified"), rows)
 
 
 if __name__ == "__main__":

@@ -216,3 +216,13 @@ def test_images_with_their_channels_last(norm):
 def test_refusals(method, options, cause):
     with pytest.raises(bl.InputError, match=cause):
         bl.attack(labels, (X, Y), method, **options)
+
+
+def test_a_named_attack_says_when_it_had_no_gradient_to_follow():
+    found = bl.attack(lambda x: MODEL(x.detach() + 0 * x), (X, Y), "bim", eps=0.06)
+    assert "nothing to follow" in found.findings[-1].message
+
+
+def test_distances_hold_in_half_precision():
+    found = bl.distance(linear_model(12, 3).bfloat16(), (X, Y), norm="linf", effort="quick")
+    assert (found.distance < true_distance(MODEL, X, Y, "linf") + 0.01).all()

@@ -7,6 +7,7 @@ from typing import Any
 from brinkline.attacks.table import METHODS, Method
 from brinkline.core.errors import InputError
 from brinkline.core.files import digest
+from brinkline.core.findings import Finding
 from brinkline.core.judge import Judge
 from brinkline.core.norms import LINF
 from brinkline.evaluation import black_box
@@ -24,6 +25,7 @@ from brinkline.inputs.options import check_options
 from brinkline.inputs.threat import read_norm
 
 _QUERIES = 5000
+_PROBED_ROWS = 4
 _PHOTO_EPS = 4 / 255
 # These first need the whole setting, and then return their search.
 _TRANSFERS = {
@@ -133,6 +135,13 @@ def _with_gradients(
         judge.submit_clean()
         with judge.stage(name):
             run(judge)
+            flat = judge.problem.take(judge.standing()[:_PROBED_ROWS])
+            if len(flat) and not flat.surrogate.gradient(flat.x, flat.goal.log_odds)[2].any():
+                message = (
+                    f"The model's gradient is zero or NaN, so {name} had nothing to follow. Use "
+                    "evaluate or distance, which repair that."
+                )
+                setting.findings.append(Finding("masked-gradient", message, casts_doubt=True))
 
     return work
 
