@@ -117,3 +117,16 @@ def test_cuts_close_a_gap_that_slopes_cannot():
     worst = problem.variables(bound.point(0).variables[: problem.inputs].double())
     reached = float(objective.weights.T @ worst + objective.bias)
     assert found[0] + 0.1 * (reached - found[0]) < found[1] <= reached
+
+
+@pytest.mark.parametrize("middle", ["residual", "batch norm"])
+def test_a_walk_in_float32_gives_slightly_wider_ranges_never_narrower(middle, monkeypatch):
+    _, graph, x, threat, _ = case(middle, LINF, 0)
+    second = [node.sources[0] for node in graph.nodes if node.activation][1]
+    rough = Bounds(graph, x, Reach.of(threat, x), Budget(), tighten=True).range_of(second)
+    monkeypatch.setattr("brinkline.proofs.bounds._has_true_float32", lambda _: False)
+    exact = Bounds(graph, x, Reach.of(threat, x), Budget(), tighten=True).range_of(second)
+    is_open = RELU.bends(*exact)
+    for widening in (exact[0] - rough[0], rough[1] - exact[1]):
+        assert (widening[is_open] >= 0).all()
+        assert (widening[is_open] < 1e-3 * (exact[1] - exact[0])[is_open]).all()

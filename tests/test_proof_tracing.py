@@ -141,9 +141,9 @@ REFUSED = {
     "numpy noise": (lambda: lambda x: x + 1e-12 * np.random.rand(), "random numbers"),  # noqa: NPY002
     "noise": (lambda: lambda x: x + torch.randn_like(x), "output is random"),
     "state": (Drifting, "each time"),
-    "kept sum": (lambda: lambda x: x + KEPT.add_(0 * x.sum()), "tensor that it keeps"),
+    "kept sum": (lambda: lambda x: x + KEPT.add_(0 * x.sum()), "into its state"),
     "rounding": (lambda: lambda x: (x * 255).round() / 255, "uses round"),
-    "cast": (lambda: lambda x: x.half().float(), "converts to torch.float16"),
+    "cast": (lambda: lambda x: x.half().float(), "computes in torch.float16"),
     "product": (lambda: lambda x: x * x, "uses mul"),
     "in place": (lambda: lambda x: (x.view(-1).sin_(), x)[1], "uses sin"),
     "gelu": (

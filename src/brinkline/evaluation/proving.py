@@ -118,4 +118,4 @@ def _affords_crown(verifier: Verifier, row: Problem, scores: Tensor) -> bool:
 
 
 def _more_effort(plan: Plan) -> str:
-    return "" if math.isinf(plan.crown_work) else " at this effort, though certify may prove it"
+    return "" if math.isinf(plan.crown_work) else " at this effort (certify allows more)"

@@ -72,7 +72,7 @@ class Tracer(TorchDispatchMode):
         if torch.Tag.inplace_view in func.tags or name == "as_strided" or "out" in kwargs:
             self.refuse(f"rearranges memory or fills an out= argument ({name})")
         if not all(map(self._is_own, tree_leaves(written))):
-            self.refuse(f"writes what depends on its input into a tensor that it keeps ({name})")
+            self.refuse(f"writes what depends on its input into a mask or into its state ({name})")
         result = func(*plain(args), **plain(kwargs))
         if aliases[0] and not written:
             return self._view(func, given[0], result, args[1:], kwargs)
@@ -113,10 +113,9 @@ class Tracer(TorchDispatchMode):
         """One value for each output. Only the first can have a rule."""
         reason, values = f"uses {name}, which has no proof rule", []
         try:
-            if outputs[0].dtype not in _WIDE and name == "_to_copy":
-                reason = f"converts to {outputs[0].dtype}, and proofs need float32 or float64"
-            elif outputs[0].dtype not in _WIDE or outputs[0].numel() == 0:
-                pass
+            if outputs[0].dtype not in _WIDE or outputs[0].numel() == 0:
+                if name == "_to_copy" or (name in RULES and outputs[0].numel()):
+                    reason = f"computes in {outputs[0].dtype}, and proofs need float32 or float64"
             elif name == "_to_copy":
                 values.append(operands[0])
             elif name in MOVES:
