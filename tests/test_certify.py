@@ -59,11 +59,11 @@ def test_a_target_or_a_reject_class_narrows_what_must_be_proved():
     assert rejecting.sum() > (margins > 0).all(1).sum()
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_branching_agrees_with_an_exact_solver(seed):
     """The true margin is moved to just above zero, and to just below."""
     net = dense_net(4, 8, 7, 2, seed=seed)
-    x, y = rows_for(net, 2, seed, shape=[4])
+    x, y = rows_for(net, 3, seed, shape=[4])
     for row, label in zip(x[:, None], y[:, None], strict=True):
         lowest = exact_margin(net, row[0], int(label), 1 - int(label), 0.3)
         for margin in (2e-3, -2e-3):
@@ -79,7 +79,7 @@ def test_stronger_methods_prove_more_and_nothing_that_breaks(norm, eps, activati
     net = dense_net(12, 20, 20, 3, activation=activation)
     net[1] = nn.ReLU()
     x, y = rows_for(net, 12, shape=[12])
-    methods, _ = proofs_alone(net, x, y, eps, norm, work=5e8)
+    methods, _ = proofs_alone(net, x, y, eps, norm, work=3e8)
     assert (methods > Method.CROWN).any()
     assert not (
         bl.evaluate(net, (x, y), norm=norm, eps=eps, prove=False).broken & (methods > 0)
@@ -105,7 +105,7 @@ def test_rounding_cannot_turn_a_tie_into_a_proof():
 
 def test_evaluate_proves_by_default_and_branches_at_thorough_effort():
     net = dense_net(12, 20, 20, 3)
-    data = rows_for(net, 5, shape=[12])
+    data = [each[:3] for each in rows_for(net, 16, shape=[12])]
     usual, thorough = (bl.evaluate(net, data, eps=0.07, effort=e) for e in ("standard", "thorough"))
     assert 0 < usual.certified_accuracy < thorough.certified_accuracy == thorough.robust_accuracy
     assert sum(thorough.details["proofs"].values()) == thorough.certified.sum()

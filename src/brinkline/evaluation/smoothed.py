@@ -86,7 +86,8 @@ def predict_smoothed(
     """
     _check(sigma, draws, alpha, options)
     if isinstance(data, Tensor | np.ndarray):
-        data = Data(read_rows(data, options.get("limit"), torch.float32, []), None)
+        scales_bytes = np.array_equal(options.get("bounds", (0, 1)), (0, 1))
+        data = Data(read_rows(data, options.get("limit"), torch.float32, scales_bytes, []), None)
     options.setdefault("seed", secrets.randbits(62))
     with open_setting(model, data, "l2", None, **options) as setting:
         smoothing, answers = _smoothing(setting, sigma, draws, alpha), list[int]()

@@ -17,7 +17,8 @@ from brinkline.inputs.outputs import Form, Reader
 from brinkline.proofs.building import Builder, NoRule, Value
 from brinkline.proofs.graph import Graph, Unprovable
 from brinkline.proofs.maps import Pick
-from brinkline.proofs.tracing import Traced, Tracer
+from brinkline.proofs.traced import Traced
+from brinkline.proofs.tracing import Tracer
 
 _ONE_OUTPUT = (Form.ONE_LOGIT, Form.ONE_PROBABILITY)
 _AGREEMENT = 5e-3  # of the largest score; TF32 on a GPU is this coarse
