@@ -12,6 +12,7 @@ from torch import nn
 import brinkline as bl
 from brinkline.cli.main import main
 from brinkline.core.judge import Judge
+from brinkline.evaluation.effort import EFFORTS
 from brinkline.evaluation.proving import PLANS, Prover
 from brinkline.evaluation.setting import open_setting
 from brinkline.proofs.plan import Method, Plan
@@ -103,7 +104,8 @@ def test_rounding_cannot_turn_a_tie_into_a_proof():
     assert not proved(0.2, before=lambda x: (x + 2.0**22) - 2.0**22)
 
 
-def test_evaluate_proves_by_default_and_branches_at_thorough_effort():
+def test_evaluate_proves_by_default_and_branches_at_thorough_effort(monkeypatch):
+    monkeypatch.setitem(EFFORTS, "thorough", EFFORTS["quick"])  # only the attack's budget
     net = dense_net(12, 20, 20, 3)
     data = [each[:3] for each in rows_for(net, 16, shape=[12])]
     usual, thorough = (bl.evaluate(net, data, eps=0.07, effort=e) for e in ("standard", "thorough"))
