@@ -85,5 +85,5 @@ def _weights(source: Tensor, side: int) -> Tensor:
 
 def _resample(x: Tensor, down: Tensor, across: Tensor) -> Tensor:
     """Two batched products, which are much faster than `grid_sample`, above all backwards."""
-    widened = (x.flatten(1, 2) @ across.to(x).mT).unflatten(1, x.shape[1:3])
+    widened: Tensor = (x.flatten(1, 2) @ across.to(x).mT).unflatten(1, x.shape[1:3])
     return down.to(x)[:, None] @ widened

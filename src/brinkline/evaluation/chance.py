@@ -86,7 +86,8 @@ class ChanceSearch:
         judge.distance = size.masked_fill(fooled < 0.5, torch.inf)
         # Answers that are wrong when clean are not robust, even where the attacker wants others.
         unwanted_errors = 1 - self.clean - (self.clean_votes * wanted).sum(1)
-        return (1 - fooled - unwanted_errors).clamp(0, 1)
+        # Shares that add up to 1 leave a rounding error, which is no chance at all.
+        return (1 - fooled - unwanted_errors).round(decimals=5).clamp(0, 1)
 
     def _unsettled(self) -> Tensor:
         return indices(self.score > 0)
