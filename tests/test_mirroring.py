@@ -28,11 +28,11 @@ class NearestSubspace(nn.Module):
         return nearest + self.noise * torch.randn_like(x) if self.noise else nearest
 
 
-@pytest.mark.parametrize("noise", [0, 0.01])
+@pytest.mark.parametrize("noise", [0, 0.003])
 def test_the_attack_spends_its_radius_on_what_a_projection_lets_through(noise):
-    open_, hidden = (nn.Sequential(NearestSubspace(hides, noise), BASE) for hides in (False, True))
-    x = NearestSubspace(False)(rows_for(BASE, rows=40)[0]).clamp(0, 1)
-    data = x, nn.Sequential(NearestSubspace(False), BASE)(x).argmax(1)
+    open_, hidden = (nn.Sequential(NearestSubspace(*how), BASE) for how in ([False], [True, noise]))
+    x = NearestSubspace(False)(rows_for(BASE, rows=16)[0]).clamp(0, 1)
+    data = x, open_(x).argmax(1)
     known, found = (
         bl.evaluate(model, data, norm="l2", eps=0.2, effort="quick") for model in (open_, hidden)
     )

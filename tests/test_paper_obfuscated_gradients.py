@@ -27,6 +27,13 @@ def brightness():
 
 def test_quick_mode_prints_every_defence_and_keeps_its_cells(tmp_path, capsys, monkeypatch):
     from obfuscated_gradients import main
+    from og_cells import Cells
+
+    def unless_dear(cells, automatic=Cells.automatic):
+        is_dear = cells.folder.name in ("pixel-defend", "defense-gan")  # seconds, at any size
+        return cells.clean() if is_dear else automatic(cells)
+
+    monkeypatch.setattr(Cells, "automatic", unless_dear)
 
     def printed(*more):
         main(["--quick", "--out", str(tmp_path), *more])
@@ -36,7 +43,7 @@ def test_quick_mode_prints_every_defence_and_keeps_its_cells(tmp_path, capsys, m
     assert len(re.findall(r"^\| .+ \| L(?:2|inf) .+% \|$", first, re.MULTILINE)) == 13
     assert "| `bl.Reparameterised` |" in first
     for name in ("attack", "evaluate", "train"):
-        monkeypatch.delattr(bl, name)
+        monkeypatch.setattr(bl, name, None)
     assert printed() == first
     *_, last = printed("--only", "jpeg").splitlines()
     assert last.startswith("| JPEG |")
