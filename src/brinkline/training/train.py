@@ -85,7 +85,8 @@ def train(
     keep_freed_memory()
     with own_process_state(seed):
         trial = trial_network(architecture)
-        opened = open_data(data, trial, limit, torch.float32, [], reading | {"split": "train"})
+        reading |= {"split": "train", "bounds": bounds}
+        opened = open_data(data, trial, limit, torch.float32, [], reading)
         if not isinstance(opened.x, Tensor):
             check_size(data, opened.x.shape)
         x, y = read_data(opened, None, torch.float32, [])
