@@ -27,7 +27,7 @@ class Substitutes(nn.Module):
         if architecture is None and _is_image(x):
             builders = [_pooling, small]
         self.members = nn.ModuleList(build(_channels_first(x), classes) for build in builders)
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.stack([member(_channels_first(x)) for member in self.members]).mean(0)
