@@ -1,6 +1,8 @@
 """Image files as rows that stay on disk until they are asked for."""
 
+import ctypes
 import hashlib
+import sys
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -39,6 +41,7 @@ class ImageRows:
 
     def __getitem__(self, rows: Tensor | slice) -> Tensor:
         paths = self.paths[rows] if isinstance(rows, slice) else [self.paths[r] for r in rows]
+        _hand_back_freed_memory()
         x = torch.empty(len(paths), *self.shape[1:], dtype=self.dtype)
         view = to_levels if self.framing is None else self.framing.view
         for row, path in zip(x, paths, strict=True):
@@ -50,3 +53,9 @@ class ImageRows:
 
     def at_own_size(self, row: int) -> Tensor:
         return to_levels(read_image(self.paths[row], self.mode))[None].to(self.dtype).div_(255)
+
+
+def _hand_back_freed_memory() -> None:
+    """A run's small results split up glibc's heap, which would then grow with every batch read."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
