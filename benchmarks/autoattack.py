@@ -10,6 +10,8 @@ examples. `@cases.txt` reads cases from a file, one a line.
 import argparse
 import logging
 import statistics
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -50,18 +52,25 @@ class Case:
         return int((right_clean & (right | ~allowed)).sum())
 
 
+def clock() -> Callable[[], float]:
+    """On one thread, processor time: other work on the machine disturbs it less."""
+    return time.process_time if torch.get_num_threads() == 1 else time.perf_counter
+
+
 def run_brinkline(case: Case, seed: int) -> Measured[Tensor]:
     def evaluate() -> Tensor:
         options = {"norm": case.norm, "eps": case.eps, "seed": seed, "prove": False}
         return bl.evaluate(case.model, (case.x, case.y), **options).adversarial
 
-    return measure(case.model, evaluate)
+    return measure(case.model, evaluate, clock())
 
 
 def run_autoattack(case: Case, seed: int) -> Measured[Tensor]:
     norm = {"linf": "Linf", "l2": "L2"}[case.norm]
     peer = AutoAttack(case.model, norm=norm, eps=case.eps, version="standard", seed=seed)
-    return measure(case.model, lambda: peer.run_standard_evaluation(case.x, case.y)[0].detach())
+    return measure(
+        case.model, lambda: peer.run_standard_evaluation(case.x, case.y)[0].detach(), clock()
+    )
 
 
 def main() -> None:
