@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from scipy import sparse
+import scipy  # its subpackages load on first use
 
 from brinkline.inputs.estimators.survey import kind_of
 
@@ -24,7 +24,7 @@ def _parts(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         fields = [value[name] for name in value.dtype.names or ()]
         return value.ravel() if value.dtype == object else fields
-    if sparse.issparse(value):
+    if scipy.sparse.issparse(value):
         return value.tocsr().data, value.tocsr().indices
     if isinstance(value, list | tuple):
         return value

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from scipy import sparse
+import scipy  # its subpackages load on first use
 
 from brinkline.core.errors import InputError
 from brinkline.inputs.columns import category_codes, is_text
@@ -23,7 +23,9 @@ _LONG_STEP = 2.0**20  # leaves the offset's rounding no part in a slope
 
 
 def dense(values: Any) -> np.ndarray:
-    return np.asarray(values.toarray() if sparse.issparse(values) else values, dtype=np.float64)
+    return np.asarray(
+        values.toarray() if scipy.sparse.issparse(values) else values, dtype=np.float64
+    )
 
 
 def unwrapped(estimator: Any) -> tuple[list[Any], Any]:
@@ -114,11 +116,11 @@ class Preparation:
         return dense(rows)
 
     @cached_property
-    def slope(self) -> sparse.csr_array:
+    def slope(self) -> "scipy.sparse.csr_array":
         """Of an affine preparation: (features, outputs)."""
         if not self.steps:
-            return sparse.csr_array(sparse.diags(np.ones(self.width) / self.std))
-        return sparse.csr_array((self(self._axes(_LONG_STEP)) - self.offset) / _LONG_STEP)
+            return scipy.sparse.csr_array(scipy.sparse.diags(np.ones(self.width) / self.std))
+        return scipy.sparse.csr_array((self(self._axes(_LONG_STEP)) - self.offset) / _LONG_STEP)
 
     @cached_property
     def offset(self) -> np.ndarray:

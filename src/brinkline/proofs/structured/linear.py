@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy import optimize
+import scipy  # its subpackages load on first use
 
 from brinkline.inputs.estimators.pipeline import Preparation
 from brinkline.inputs.estimators.structure import Linear
@@ -155,7 +155,7 @@ def _by_duality(question: Question, room: Room, conditions: Affine, answer: Answ
         return weights @ excess - change @ change / 2, excess
 
     limits, tight = [(0, 1e9)] * len(need), {"ftol": 0, "gtol": 1e-8, "maxiter": 300}
-    weights = optimize.minimize(
+    weights = scipy.optimize.minimize(
         loss, need.clip(0), jac=True, method="L-BFGS-B", bounds=limits, options=tight
     ).x
     change = (weights @ pulls).clip(low, high) * room.unit * scale

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy import optimize, sparse
+import scipy  # its subpackages load on first use
 
 from brinkline.core.streams import output_sent_to
 from brinkline.proofs.structured.room import Room
@@ -54,15 +54,17 @@ class Program:
         objective[variables] = cost
         row, column, factor = map(np.concatenate, zip(*self._entries, strict=True))
         places = row.astype(np.int32), column.astype(np.int32)
-        matrix = sparse.csc_array((factor.astype(float), places), (self._height, self.width))
+        matrix = scipy.sparse.csc_array((factor.astype(float), places), (self._height, self.width))
         low, high, whole = np.concatenate(self._variables, 1)
         # Some releases of the solver print a line of their own debugging, whatever they are told.
         with open(os.devnull, "w") as nowhere, output_sent_to(nowhere.fileno()):
-            result = optimize.milp(
+            result = scipy.optimize.milp(
                 objective,
                 integrality=whole,
-                bounds=optimize.Bounds(low, high),
-                constraints=optimize.LinearConstraint(matrix, *np.concatenate(self._limits, 1)),
+                bounds=scipy.optimize.Bounds(low, high),
+                constraints=scipy.optimize.LinearConstraint(
+                    matrix, *np.concatenate(self._limits, 1)
+                ),
                 options={
                     "time_limit": min(seconds, 1e9),
                     "mip_rel_gap": TOLERANCE if best else 1e9,
