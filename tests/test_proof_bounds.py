@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from provable import MIDDLES, SHAPE, net_with
+from provable import MIDDLES, SHAPE, dense_net, net_with
 
 from brinkline.core.model import Meter, Model
 from brinkline.core.norms import EUCLIDEAN, LINF
@@ -130,3 +130,21 @@ def test_a_walk_in_float32_gives_slightly_wider_ranges_never_narrower(middle, mo
     for widening in (exact[0] - rough[0], rough[1] - exact[1]):
         assert (widening[is_open] >= 0).all()
         assert (widening[is_open] < 1e-3 * (exact[1] - exact[0])[is_open]).all()
+
+
+@pytest.mark.parametrize("factors", [(1e14, 1e-25, 1e-25, 1e36), (1, 1e-50, 1e50, 1)])
+def test_weights_that_underflow_in_float32_do_not_shrink_a_range(factors):
+    """Each layer is scaled, and the net computes what it did."""
+    net, scale = dense_net(6, 9, 9, 9, 3).double(), 1
+    for layer, factor in zip(net[::2], factors, strict=True):
+        scale *= factor
+        layer.weight.data *= factor
+        layer.bias.data *= scale
+    points = torch.rand(50, 6, generator=torch.Generator().manual_seed(0)).double()
+    with torch.no_grad():
+        classifier, reader = Classifier(net, points.dtype), Reader(Form.LOGITS, 3)
+        graph = read_network(classifier, reader, points, Model(net, Meter(50)), 1 << 20).graph
+    threat = Threat(LINF, torch.tensor(1.0).double(), torch.tensor(0.0), torch.tensor(1.0))
+    bounds = Bounds(graph, points[:1], Reach.of(threat, points[:1]), Budget(), tighten=True)
+    for at, seen in enumerate(graph.values(points)):
+        assert ((bounds.lower[at] <= seen) & (seen <= bounds.upper[at])).all()

@@ -18,8 +18,10 @@ from brinkline.proofs.reach import Reach
 
 CACHED_VALUES = 1 << 20  # weights carried at once, so that they stay in a processor's cache
 _LEAST_FORMS = 16
-# Past these, float32's rounding would cost too much, or its underflow could matter.
+# Past these, float32's rounding or its underflow would cost too much.
 _LONGEST_SUM, _LARGEST_RANGE = 1 << 15, 1e15
+# The most that a weight loses to underflow: a sum of 2^30 products, each flushed to zero.
+_UNDERFLOW = 2**30 * torch.finfo(torch.float32).tiny
 
 
 class Bounds:
@@ -34,7 +36,8 @@ class Bounds:
         self.upper = [self.centre[INPUT] + reach.rise]
         self._crossings: dict[tuple[int, torch.dtype], tuple[Tensor, ...]] = {}
         # Per unit of weight on a value: the most that float32 loses up to the next activations.
-        self._errors = [torch.zeros_like(reach.fall)]
+        self._errors = [torch.full_like(reach.fall, _UNDERFLOW)]
+        underflow = torch.zeros_like(reach.fall[:, :1])
         in_float32 = tighten and _has_true_float32(x.device)
         middles, radii = list[Tensor](), list[Tensor]()
         for node in graph.nodes[1:]:
@@ -44,7 +47,8 @@ class Bounds:
                 in_float32 = radii[-1].shape[1] <= _LONGEST_SUM and bool(
                     radii[-1].max() < _LARGEST_RANGE
                 )
-                self._errors.append(self._error_of(node, radii))
+                underflow += _UNDERFLOW * (radii[-1] + 1).sum(1, keepdim=True)
+                self._errors.append(self._error_of(node, radii) + underflow)
             if node.activation:
                 (source,) = node.sources
                 if tighten and not self._is_exact(source):

@@ -50,7 +50,8 @@ class Refiner:
     ) -> Method:
         """The hardest margin comes first, since a row that fails there needs no more work."""
         method, is_tight = Method.CUTS, False
-        for at in lowest.argsort()[: int((~(lowest > 0)).sum())].tolist():
+        unproved = indices(~(lowest > 0))  # NaN too, which sorts after the proved ones
+        for at in unproved[lowest[unproved].argsort()].tolist():
             margin, root = objective.take([at]), domains.take([at])
             # Cuts are made for a box, and an L2 ball is a speck in its box.
             climber = Climber(problem, self.budget, with_cuts=problem.reach.eps is None)

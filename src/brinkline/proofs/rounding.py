@@ -30,6 +30,7 @@ def _score_noise(bounds: Bounds) -> Tensor:
     sizes = [
         torch.maximum(-low, high) for low, high in zip(bounds.lower, bounds.upper, strict=True)
     ]
+    limits = torch.finfo(torch.float32)
     variances = [(_UNIT * sizes[0]).square()]
     for at, node in enumerate(bounds.graph.nodes[1:], 1):
         if node.activation is RELU:
@@ -43,8 +44,8 @@ def _score_noise(bounds: Bounds) -> Tensor:
         else:
             terms = node.linear(sizes, lambda each: each.absolute)
             terms = terms if node.bias is None else terms + node.bias.abs()
-            variance = node.linear(variances, lambda each: each.squared) + (_UNIT * terms).square()
+            own = _UNIT * terms + limits.tiny  # what underflows, a later layer may magnify
+            variance = node.linear(variances, lambda each: each.squared) + own.square()
         variances.append(variance)
-    limits = torch.finfo(torch.float32)
     stays_finite = torch.stack([size.amax(1) for size in sizes]).amax(0) < limits.max
     return (_SAFETY * variances[-1].sqrt() + limits.tiny).where(stays_finite[:, None], torch.inf)
