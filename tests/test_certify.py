@@ -15,7 +15,9 @@ from brinkline.core.judge import Judge
 from brinkline.evaluation.effort import EFFORTS
 from brinkline.evaluation.proving import PLANS, Prover
 from brinkline.evaluation.setting import open_setting
+from brinkline.proofs.budget import Budget
 from brinkline.proofs.plan import Method, Plan
+from brinkline.proofs.refining import Refiner
 
 
 def proofs_alone(model, x, y, eps, norm="linf", strongest=Method.BRANCHING, work=1e11):
@@ -127,6 +129,47 @@ def test_a_model_without_a_proof_is_still_attacked(monkeypatch):
     assert "too large" in reason(dense_net(12, 9, 3), eps=0.2)
     monkeypatch.setitem(PLANS, "quick", Plan(Method.CROWN, crown_work=100))
     assert "too large" in reason(dense_net(12, 30, 30, 30, 30, 3), eps=0.2)
+
+
+def test_certify_without_a_proof_says_why_and_passes_no_gate(tmp_path, capsys):
+    net = dense_net(12, 9, 3, activation=nn.GELU)
+    x, y = rows_for(net, 4, shape=[12])
+    file, data, out = (str(tmp_path / name) for name in ("gelu_net.py", "rows.npz", "out"))
+    (tmp_path / "gelu_net.py").write_text(
+        "import provable, torch\n"
+        "def build(): return provable.dense_net(12, 9, 3, activation=torch.nn.GELU)"
+    )
+    np.savez(data, x=x.numpy(), y=y.numpy())
+
+    def status(*arguments):
+        with pytest.raises(SystemExit) as stopped:
+            main(list(arguments))
+        return stopped.value.code
+
+    assert status("certify", f"{file}:build", data, "--eps", "0.9", "--out", out) == 2
+    assert "layer 1 (GELU)" in capsys.readouterr().err
+    proof = bl.load(out)
+    assert proof.certified_accuracy is None
+    assert not proof.certified.any()
+    assert proof.robust_accuracy < proof.clean_accuracy == 1
+    assert [status("report", out, "--fail-under", bar) for bar in ("0.1", "0")] == [1, 3]
+
+
+def test_a_bound_that_is_not_a_number_proves_nothing(monkeypatch):
+    """Of two open margins, slopes prove one, and the other is NaN by every method."""
+    net = dense_net(12, 20, 20, 3)
+    x, y = (each[:1] for each in rows_for(net, 16, shape=[12]))
+    with open_setting(net, (x, y), "linf", 0.2) as setting:
+        judge = Judge(setting.whole)
+        verifier = Prover(setting, Plan(Method.CUTS)).verifier
+        margins = verifier.margins_of(judge.problem)
+        bounds = verifier.by_crown(judge.problem, net(x).detach(), margins, Budget())
+        assert margins.open_rivals.sum() == 2
+        margins.allowance += torch.tensor([torch.nan, -1e3])
+        monkeypatch.setattr(Refiner, "_refute", lambda *_: False)
+        margins.lowest[:] = -torch.inf
+        refiner = Refiner(judge, torch.tensor([0]), bounds, Method.CUTS)
+        assert refiner.prove(margins) is Method.NONE
 
 
 def test_a_row_that_runs_out_of_time_is_not_proved():

@@ -1,6 +1,7 @@
 """What a model really computes is proved, or the reason is given."""
 
 import random
+import re
 import threading
 
 import numpy as np
@@ -11,6 +12,9 @@ from models import Wrapped, linear_model, rows_for, truly_broken
 from torch import nn
 
 import brinkline as bl
+from brinkline.evaluation.proving import Prover
+from brinkline.evaluation.setting import open_setting
+from brinkline.proofs.plan import Method, Plan
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*")
 EPS = 0.04
@@ -21,6 +25,11 @@ ROBUST = ~truly_broken(MODEL, X, Y, "linf", EPS)
 
 def certified(model, x=X, y=Y, **options):
     return bl.certify(model, (x, y), eps=EPS, method="crown", **options).certified
+
+
+def why_unproved(model):
+    with open_setting(model, (X, Y), "linf", EPS) as setting:
+        return Prover(setting, Plan(Method.CROWN)).reason
 
 
 def hooked():
@@ -157,8 +166,7 @@ REFUSED = {
 @pytest.mark.parametrize("habit", REFUSED)
 def test_what_cannot_be_proved_is_named(habit):
     before, reason = REFUSED[habit]
-    with pytest.raises(bl.InputError, match=reason):
-        certified(Wrapped(MODEL, before()))
+    assert re.search(reason, why_unproved(Wrapped(MODEL, before())))
 
 
 def test_a_tensor_that_a_hook_keeps_stays_usable():
@@ -171,5 +179,4 @@ def test_a_tensor_that_a_hook_keeps_stays_usable():
 def test_a_twin_that_differs_proves_nothing():
     model = Wrapped(MODEL)
     model.exact_module = Wrapped(MODEL, after=lambda z: 3 * z)
-    with pytest.raises(bl.InputError, match="scores are not those"):
-        certified(model)
+    assert "scores are not those" in why_unproved(model)

@@ -25,4 +25,9 @@ def certify(
 ) -> None:
     """Prove that no attack exists."""
     own: dict[str, Any] = {"norm": norm, "eps": eps, "seconds": seconds, "method": method}
-    run_and_report(bl.certify, model, data, **own, **shared)
+    result = run_and_report(bl.certify, model, data, **own, **shared)
+    for found in result.findings:
+        if found.kind == "no-proof":
+            raise bl.InputError(
+                f"{found.message} Randomized smoothing certifies a noisy version of any model"
+            )

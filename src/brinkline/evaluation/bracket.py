@@ -36,8 +36,7 @@ class Bracket:
         has_clock = plan is not None and math.isfinite(plan.seconds)
         self.exact = ExactFirst.of(setting, plan.seconds if plan and has_clock else SECONDS[effort])
         self.prover = Prover(setting, plan) if plan and not self.exact else None
-        self.no_proof = self.prover.reason if self.prover else None
-        self.proves = plan is not None and self.no_proof is None
+        self.proves = plan is not None and not (self.prover and self.prover.reason)
 
     def attack_first(self, judge: Judge) -> dict[str, Tensor]:
         setting = self.setting
@@ -60,6 +59,8 @@ class Bracket:
         """After a glance for easy breaks, only rows that CROWN leaves open are attacked."""
         if self.exact:
             return self._exactly(judge, self.exact)
+        if not self.proves:
+            return self.attack_first(judge)
         assert self.prover
         with judge.stage("first steps"):
             judge.submit_clean()

@@ -1,5 +1,6 @@
 """`certify`: prove as many rows as the time allows."""
 
+from dataclasses import replace
 from numbers import Real
 from typing import Any, Unpack
 
@@ -31,6 +32,7 @@ def certify(
 
     `method` is the strongest to try: "intervals", "crown", "slopes", "cuts" or "branching". Rows
     that CROWN leaves open get a quick attack, so that no time goes to those that it breaks.
+    Where no proof applies, `certified_accuracy` is None and a "no-proof" finding says why.
     """
     if eps is None:
         raise InputError("certify needs a radius: give eps= (--eps)")
@@ -41,11 +43,12 @@ def certify(
         raise InputError(f"unknown proof method {method!r}; choose from {', '.join(METHODS)}")
     with open_setting(model, data, norm, eps, **options) as setting:
         work = Bracket(setting, "quick", Plan(METHODS[name], float(seconds)))
-        if work.no_proof:
-            raise InputError(
-                f"nothing can be proved: {work.no_proof}. evaluate still attacks such a model, "
-                "and randomized smoothing certifies a noisy version of any"
-            )
-        if METHODS[name] >= Method.CUTS:
+        if work.proves and METHODS[name] >= Method.CUTS:
             setting.parts = max(setting.parts, min(len(setting.whole) // _PART_ROWS, _MOST_PARTS))
-        return Proofs(**work.fields(solve(setting, work.prove_first, seconds=seconds, method=name)))
+        fields = work.fields(solve(setting, work.prove_first, seconds=seconds, method=name))
+    # Without the figure that was asked for, the result must pass no gate, however low.
+    fields["findings"] = [
+        replace(found, casts_doubt=True) if found.kind == "no-proof" else found
+        for found in fields["findings"]
+    ]
+    return Proofs(**fields)
