@@ -226,3 +226,18 @@ def test_a_named_attack_says_when_it_had_no_gradient_to_follow():
 def test_distances_hold_in_half_precision():
     found = bl.distance(linear_model(12, 3).bfloat16(), (X, Y), norm="linf", effort="quick")
     assert (found.distance < true_distance(MODEL, X, Y, "linf") + 0.01).all()
+
+
+def test_a_function_may_answer_in_the_labels_own_words():
+    words = np.array(["owl", "bee", "yak", "ant", "cat"])
+
+    def named(rows):
+        return words[MODEL(torch.as_tensor(rows)).argmax(1).numpy()]
+
+    result = bl.evaluate(named, (X, words[Y.numpy()].tolist()), eps=0.06, queries=300)
+
+    assert result.clean_accuracy == 1
+    assert result.broken.any()
+    assert ((named(result.adversarial) != words[Y.numpy()]) == result.broken.numpy()).all()
+    with pytest.raises(bl.InputError, match="labels are text"):
+        bl.evaluate(MODEL, (X, words[Y.numpy()]), eps=0.06)

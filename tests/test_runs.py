@@ -13,7 +13,7 @@ import torch
 from models import Wrapped, linear_model, rows_for, truly_broken
 
 import brinkline as bl
-from brinkline.evaluation import setting, solving, storage
+from brinkline.evaluation import reading, setting, solving, storage
 from brinkline.evaluation.adaptive import Adaptive
 from brinkline.inputs.data import Data
 
@@ -220,17 +220,17 @@ class Counted:
 
 @pytest.mark.parametrize("saved", [False, True])
 def test_large_data_is_streamed_to_the_same_result(saved, tmp_path, monkeypatch):
-    monkeypatch.setattr(setting, "_HELD_VALUES", 100)
+    monkeypatch.setattr(reading, "_HELD_VALUES", 100)
     monkeypatch.setattr(storage, "_MAPPED_BYTES", 1000)
     rows = Counted()
-    monkeypatch.setattr(setting, "open_data", lambda *_: Data(rows, Y))
+    monkeypatch.setattr(reading, "open_data", lambda *_: Data(rows, Y))
 
     result = evaluate(out=tmp_path / "run" if saved else None)
 
     assert rows.most < len(X)
     assert torch.equal(result.broken, TRUTH)
     result.save(tmp_path / "copy")
-    monkeypatch.setattr(setting, "_HELD_VALUES", 10_000)
+    monkeypatch.setattr(reading, "_HELD_VALUES", 10_000)
     held = evaluate().adversarial
     assert torch.equal(result.adversarial, held)
     assert torch.equal(bl.load(tmp_path / "copy").adversarial, held)

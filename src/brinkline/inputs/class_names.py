@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from brinkline.core.errors import InputError
 
@@ -80,6 +81,17 @@ def with_indices(targets: Any, names: Sequence[str] | None) -> Any:
         return known.index(target)
 
     return [index_of(target) for target in given]
+
+
+def texts_in(values: Any) -> np.ndarray | None:
+    """`values` as a flat array of text; None if they are anything else."""
+    if isinstance(values, Tensor):
+        return None
+    try:
+        flat = np.asarray(values).ravel()
+    except (TypeError, ValueError, RuntimeError):
+        return None
+    return flat.astype(str) if len(flat) and isinstance(flat[0], str) else None
 
 
 def folded(name: str) -> str:

@@ -10,6 +10,7 @@ from torch import Tensor
 from brinkline.core.errors import InputError
 from brinkline.core.model import Meter, Model, is_out_of_memory
 from brinkline.inputs.borrowing import first_weight
+from brinkline.inputs.class_names import texts_in
 from brinkline.inputs.layout import as_declared
 from brinkline.inputs.outputs import Reader, unwrap
 
@@ -22,10 +23,12 @@ class Classifier:
     dtype: torch.dtype
     mean: Tensor | None = None
     std: Tensor | None = None
+    answers_in: tuple[str, ...] = ()  # the labels, if they are text and so must its answers be
 
     def __call__(self, x: Tensor) -> Tensor:
         try:
-            return unwrap(self.network(self._prepare(x)), x)
+            output = self.network(self._prepare(x))
+            return unwrap(self._indices(output) if self.answers_in else output, x)
         except Exception as error:
             if isinstance(error, InputError) or is_out_of_memory(error):
                 raise
@@ -33,6 +36,15 @@ class Classifier:
                 f"the model failed on a batch of shape {tuple(x.shape)} with "
                 f"{type(error).__name__}: {error}"
             ) from error
+
+    def _indices(self, output: Any) -> Tensor:
+        if (answers := texts_in(output)) is None:
+            raise InputError(
+                f"the labels are text, such as {self.answers_in[0]!r}, but the model answers in "
+                "numbers. Give class indices as labels, or give the model a list class_names"
+            )
+        places = {label: place for place, label in enumerate(self.answers_in)}
+        return torch.tensor([places.get(answer, -1) for answer in answers.tolist()])
 
     def _prepare(self, x: Tensor) -> Tensor:
         if self.mean is not None:
@@ -45,7 +57,8 @@ class Classifier:
 
     def with_network(self, network: Callable[..., Any]) -> "Classifier":
         weight = first_weight(network)
-        return replace(self, network=network, dtype=self.dtype if weight is None else weight.dtype)
+        dtype = self.dtype if weight is None else weight.dtype
+        return replace(self, network=network, dtype=dtype, answers_in=())
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
@@ -15,7 +16,7 @@ from brinkline.core.errors import InputError
 from brinkline.core.findings import Finding
 from brinkline.core.model import Model
 from brinkline.inputs import arrays, datasets
-from brinkline.inputs.class_names import declared_names, with_indices
+from brinkline.inputs.class_names import declared_names, texts_in, with_indices
 from brinkline.inputs.estimators.labels import own_indices
 from brinkline.inputs.images.folder import holds_images, read_images
 from brinkline.inputs.tables import read_table
@@ -116,6 +117,10 @@ def _read_arrays(
     if raw_y is None:
         return Data(rows(raw_x), None, names)
     raw_y = own_indices(network, raw_y, "label")
+    if not names and network is not None and (texts := texts_in(raw_y)) is not None:
+        labels, places = np.unique(texts, return_inverse=True)
+        names = labels.tolist()
+        return Data(*_read_pair(raw_x, places, rows), names, text_labels=tuple(names))
     raw_y = with_indices(raw_y, names) if names else raw_y
     return Data(*_read_pair(raw_x, raw_y, rows), names)
 

@@ -35,6 +35,7 @@ class Data:
     feature_names: list[str] | None = None
     row_names: list[str] | None = None
     table: Table | None = None
+    text_labels: tuple[str, ...] = ()  # if only the labels name the classes; the model must too
 
 
 def read_rows(
