@@ -257,7 +257,7 @@ def test_a_random_model_gets_its_true_chance():
     )
     noisy = Wrapped(model, lambda x: x + noise * torch.randn_like(x))
 
-    result = bl.evaluate(noisy, (x, y), eps=0.05)
+    result = bl.evaluate(noisy, (x, y), eps=0.05, prove=False)
 
     assert clean - attacked > 0.2
     assert result.clean_accuracy == pytest.approx(clean, abs=0.01)
