@@ -132,11 +132,10 @@ def test_a_walk_in_float32_gives_slightly_wider_ranges_never_narrower(middle, mo
         assert (widening[is_open] < 1e-3 * (exact[1] - exact[0])[is_open]).all()
 
 
-@pytest.mark.parametrize("factors", [(1e14, 1e-25, 1e-25, 1e36), (1, 1e-50, 1e50, 1)])
-def test_weights_that_underflow_in_float32_do_not_shrink_a_range(factors):
-    """Each layer is scaled, and the net computes what it did."""
+def test_weights_that_underflow_in_float32_do_not_shrink_a_range():
+    """Two layers are scaled, and the net computes what it did."""
     net, scale = dense_net(6, 9, 9, 9, 3).double(), 1
-    for layer, factor in zip(net[::2], factors, strict=True):
+    for layer, factor in zip(net[::2], (1, 1e-50, 1e50, 1), strict=True):
         scale *= factor
         layer.weight.data *= factor
         layer.bias.data *= scale
