@@ -221,3 +221,12 @@ def test_the_command_prints_and_stores_the_rates(tmp_path, monkeypatch, capsys):
     assert f"E_A             {direct.adversarial_risk:.2%} of 40" in capsys.readouterr().out
     assert json.loads((tmp_path / "out/result.json").read_text())["clean_risk"] == direct.clean_risk
     assert bl.load("out").curve() == direct.curve()
+
+
+def test_rejecting_every_row_is_not_taken_for_wrong_labels():
+    model = linear_model()
+    timid = bl.RejectBelow(lambda x: 1e-3 * model(x), 0.9)
+
+    found = bl.attack(timid, rows_for(model), "fgsm", eps=0.01)
+
+    assert "near-chance" not in [finding.kind for finding in found.findings]

@@ -125,7 +125,8 @@ def _read_setting(
     x, meter, batch_size = inputs.x, inputs.meter, options.get("batch_size")
     access, logits, surrogate, given = _choose_searched(inputs, seen, stand_in, options)
     if access == "gradients" and inputs.data.y is not None:
-        findings += check_labels(seen.answers, seen.goal.label, seen.reader.classes)
+        classes, reject = seen.reader.classes, options["reject"]
+        findings += check_labels(seen.answers, seen.goal.label, classes, reject)
     key = randomness.row_keys(options.get("seed", 0), len(x))
     model = vote_shares(seen.judged, _VOTES) if seen.is_random else seen.judged
     asked, threat = Model(inputs.classifier, meter), inputs.threat.to(inputs.device)

@@ -94,7 +94,8 @@ class Solved:
         unknown = torch.full_like(label, NO_ANSWER)
         clean_answer = self.column("clean_answer", unknown)
         if not any(finding.kind == mislabelling.KIND for finding in findings):
-            findings += mislabelling.near_chance(clean_answer, label, setting.logits.reader.classes)
+            classes, reject = setting.logits.reader.classes, setting.options.get("reject")
+            findings += mislabelling.near_chance(clean_answer, label, classes, reject)
         return {
             "adversarial": self.examples(),
             "distance": distance,

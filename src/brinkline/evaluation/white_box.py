@@ -8,7 +8,7 @@ from torch import Tensor
 from brinkline.attacks.accepted import boldest_points, likeliest_errors
 from brinkline.core.judge import Judge
 from brinkline.core.problem import Problem
-from brinkline.core.rows import indices
+from brinkline.core.rows import group_records
 from brinkline.evaluation.adaptive import Adaptive
 from brinkline.evaluation.effort import read_effort
 from brinkline.evaluation.results import Risk
@@ -52,14 +52,16 @@ def _embolden(setting: Setting, problem: Problem, points: Tensor, classes: int) 
     label, first = problem.goal.label, verdicts(setting, points, problem.goal.label)
     harm, errors = first.harm, first.is_error
 
-    def push(among: Tensor, aim: Tensor, start: Tensor) -> None:
-        rows = indices(among & (harm < 2 + _SURE))
+    def push(among: Tensor, aims: Tensor, start: Tensor) -> None:
+        """`among` and `aims` have a column for each descent of a row. All run in one batch."""
+        rows, column = (among & (harm < 2 + _SURE)[:, None]).nonzero().unbind(1)
         if len(rows):
-            found = boldest_points(problem, rows, aim[rows], start[rows])
+            found = boldest_points(problem, rows, aims[rows, column], start[rows])
             new = verdicts(setting, found, label[rows]).harm
-            worse = (new > harm[rows]) & problem.threat.allows(problem.x[rows], found)
-            points[rows[worse]], harm[rows[worse]] = found[worse], new[worse]
+            new[~problem.threat.allows(problem.x[rows], found)] = -torch.inf
+            worst = group_records(rows, -new, -harm)
+            points[rows[worst]], harm[rows[worst]] = found[worst], new[worst]
 
-    push(errors, first.answer, points)
-    for aim in likeliest_errors(problem, classes).T:
-        push(~torch.logical_and(errors, aim == first.answer), aim, problem.x)
+    answer, likeliest = first.answer[:, None], likeliest_errors(problem, classes)
+    push(errors[:, None], answer, points)
+    push(~(errors[:, None] & (likeliest == answer)), likeliest, problem.x)

@@ -15,7 +15,9 @@ _ROWS_TO_TELL = 20  # chance from skill
 _LOOKS = (8, 32, 256)  # rows in all; most models are cleared by the first
 
 
-def check_labels(answer: Callable[[Tensor], Tensor], y: Tensor, classes: int) -> list[Finding]:
+def check_labels(
+    answer: Callable[[Tensor], Tensor], y: Tensor, classes: int, reject: int | None
+) -> list[Finding]:
     """Asks for the answers on a few rows, and says at once if they are near chance."""
     if len(y) < _ROWS_TO_TELL:
         return []
@@ -28,15 +30,16 @@ def check_labels(answer: Callable[[Tensor], Tensor], y: Tensor, classes: int) ->
         spread = math.sqrt(chance * (1 - chance) / len(rows))
         if (answers == y[rows]).float().mean() > chance + 3 * spread + 0.5 / len(rows):
             return []
-    findings = near_chance(answers, y[rows], classes)
+    findings = near_chance(answers, y[rows], classes, reject)
     for finding in findings:
         logging.getLogger("brinkline").warning(finding.message)
     return findings
 
 
-def near_chance(answers: Tensor, y: Tensor, classes: int) -> list[Finding]:
-    """Rows whose answer is negative have none, and are left out."""
-    answers, y = answers[answers >= 0], y[answers >= 0]
+def near_chance(answers: Tensor, y: Tensor, classes: int, reject: int | None) -> list[Finding]:
+    """Rows whose answer is negative or a rejection have none, and are left out."""
+    answered = (answers >= 0) & (answers != (-1 if reject is None else reject % classes))
+    answers, y = answers[answered], y[answered]
     accuracy = _share(answers == y)
     if len(y) < _ROWS_TO_TELL or accuracy >= _chance(classes):
         return []
