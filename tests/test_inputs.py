@@ -226,7 +226,10 @@ def test_the_model_and_the_global_generators_are_left_as_they_were():
         ({"data": (X, Y + 1)}, "5 classes.*count from 1"),
         ({"data": (X, changed(Y.float(), 2, 0.5))}, "label of row 2 is 0.5"),
         ({"data": (X, changed(Y.float(), 2, torch.nan))}, "label of row 2 is NaN"),
-        ({"data": (X, ["cat"] * 60)}, "y is not an array of numbers"),
+        (
+            {"data": (X, ["cat"] * 60)},
+            "labels are text, such as .cat., but the model answers in numbers",
+        ),
         ({"data": (X, Y[:-1])}, "60 rows but y has 59"),
         ({"data": (X[:0], Y[:0])}, "no rows"),
         ({"data": (X[:, :5], Y)}, r"the model failed on a batch of shape \(1, 5\)"),
