@@ -46,6 +46,11 @@ def indices(mask: Tensor) -> Tensor:
     return mask.nonzero().squeeze(1)
 
 
+def spread(rows: Tensor, most: int) -> Tensor:
+    """From all over the data, which may be sorted by class."""
+    return rows[:: max(1, len(rows) // most)][:most]
+
+
 def group_records(group: Tensor, values: Tensor, to_beat: Tensor) -> Tensor:
     """The position of each group's lowest value, if it is below that group's entry in `to_beat`."""
     lowest = to_beat.scatter_reduce(0, group, values, "amin")

@@ -15,6 +15,7 @@ from brinkline.core.findings import Finding
 from brinkline.core.judge import Judge
 from brinkline.core.model import Model
 from brinkline.core.problem import Problem
+from brinkline.core.rows import spread
 from brinkline.evaluation import black_box
 from brinkline.evaluation.audit import Offer, PlainFigure, plain_figure, remaining_signs
 from brinkline.evaluation.chance import ChanceSearch
@@ -24,7 +25,7 @@ from brinkline.evaluation.gradient_check import gradients_mislead, has_flat_rows
 from brinkline.evaluation.mending import Mended, mend
 from brinkline.evaluation.race import race
 from brinkline.evaluation.setting import Setting
-from brinkline.evaluation.signs import Sign, spread
+from brinkline.evaluation.signs import Sign
 from brinkline.evaluation.sparse import sparse_race
 from brinkline.inputs.borrowing import own_process_state
 from brinkline.inputs.outputs import Form
@@ -70,7 +71,7 @@ class Adaptive:
         with own_process_state(setting.options.get("seed", 0)):
             mended = mend(setting)
         surrogates = list(mended.surrogates)
-        is_rough = mended.is_rough or getattr(setting.network, "surrogate_is_rough", None) is True
+        is_rough = mended.is_rough or setting.has_rough_twin
         if setting.given is not None:
             surrogates.insert(0 if setting.given.is_exact else 1, setting.given.model)
             is_rough &= not setting.given.is_exact

@@ -12,10 +12,10 @@ from brinkline.attacks.descent import Descent
 from brinkline.core.errors import InputError
 from brinkline.core.model import Model
 from brinkline.core.problem import Problem
-from brinkline.core.rows import indices
+from brinkline.core.rows import indices, spread
 from brinkline.evaluation.effort import Checks
 from brinkline.evaluation.mending import with_ball
-from brinkline.evaluation.signs import Sign, Signs, TextbookPgd, end_points, spread, withstands
+from brinkline.evaluation.signs import Sign, Signs, TextbookPgd, end_points, withstands
 from brinkline.search.rule import Batch, State
 
 _PLAIN_ROWS, _PLAIN_STEPS = 200, 20

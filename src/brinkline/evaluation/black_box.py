@@ -13,10 +13,9 @@ from brinkline.attacks.queries.oracle import Oracle, Pool
 from brinkline.core.findings import Finding
 from brinkline.core.judge import Judge
 from brinkline.core.model import Model, OutOfTime
-from brinkline.core.rows import indices
+from brinkline.core.rows import indices, spread
 from brinkline.evaluation.effort import read_effort
 from brinkline.evaluation.setting import Setting
-from brinkline.evaluation.signs import spread
 from brinkline.inputs.probes import is_remote
 
 _POOL_ROWS = 64

@@ -44,7 +44,7 @@ def certify(
     with open_setting(model, data, norm, eps, **options) as setting:
         work = Bracket(setting, "quick", Plan(METHODS[name], float(seconds)))
         if work.proves and METHODS[name] >= Method.CUTS:
-            setting.parts = max(setting.parts, min(len(setting.whole) // _PART_ROWS, _MOST_PARTS))
+            setting.split_finer(_PART_ROWS, _MOST_PARTS)
         fields = work.fields(solve(setting, work.prove_first, seconds=seconds, method=name))
     # Without the figure that was asked for, the result must pass no gate, however low.
     fields["findings"] = [

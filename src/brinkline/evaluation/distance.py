@@ -100,7 +100,7 @@ class _Search:
         if not masked:
             return
         self.setting.findings.append(_MASKED)
-        is_rough = getattr(self.setting.network, "surrogate_is_rough", None) is True
+        is_rough = self.setting.has_rough_twin
         if not self.setting.is_random and (is_rough or len(judge.standing()) or not self._mended):
             query_attack(judge, queries=self.effort.queries)
 
@@ -118,7 +118,7 @@ class _Search:
             again = Judge(replace(problem.take(rows), surrogate=self._mended))
             smallest_change(again, self.plan)
             judge.submit(rows, again.adversarial)
-        return masked or getattr(self.setting.network, "surrogate_is_rough", None) is True
+        return masked or self.setting.has_rough_twin
 
     def _past_rounding(self, judge: Judge) -> None:
         """A half-precision model's boundary is a little off that of the copy that is searched."""

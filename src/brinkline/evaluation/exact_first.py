@@ -30,7 +30,7 @@ class ExactFirst:
         if solver is None:
             return None
         if solver.is_slow:
-            setting.parts = max(setting.parts, min(len(setting.whole) // _PART_ROWS, _MOST_PARTS))
+            setting.split_finer(_PART_ROWS, _MOST_PARTS)
         return cls(setting, solver, seconds)
 
     def bracket(self, judge: Judge, search: Search | None = None) -> dict[str, Tensor]:

@@ -15,6 +15,7 @@ from brinkline.core.errors import InputError
 from brinkline.core.model import Model
 from brinkline.core.norms import LINF
 from brinkline.core.problem import Problem
+from brinkline.core.rows import spread
 from brinkline.evaluation.setting import Setting
 from brinkline.evaluation.trial import Trial
 from brinkline.inputs.estimators.adapter import Estimator
@@ -40,8 +41,7 @@ def mend(setting: Setting) -> Mended:
     whole, plain = setting.whole, setting.whole.surrogate
     if isinstance(setting.network, Estimator):  # its twin was built to have gradients
         return Mended([plain])
-    spread = whole.all_rows()[:: max(1, len(whole) // _TRIAL_ROWS)][:_TRIAL_ROWS]
-    pilot = with_ball(setting.part(spread))
+    pilot = with_ball(setting.part(spread(whole.all_rows(), _TRIAL_ROWS)))
     examinations = examine(setting.logits, pilot, setting.options.get("reject"))
     if not examinations:
         return Mended([plain])

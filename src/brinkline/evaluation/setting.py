@@ -83,6 +83,15 @@ class Setting:
         x = clip(x.to(device), threat.lower, threat.upper)
         return replace(part, x=x, goal=goal, key=part.key.to(device), threat=threat)
 
+    @property
+    def has_rough_twin(self) -> bool:
+        """The model says that its declared surrogate's gradients are only a guide."""
+        return getattr(self.network, "surrogate_is_rough", None) is True
+
+    def split_finer(self, rows: int, most_parts: int) -> None:
+        """For work that is slow on each row: parts of about `rows`, unless they are smaller."""
+        self.parts = max(self.parts, min(len(self.whole) // rows, most_parts))
+
     def rows_of(self, index: int, parts: int) -> Tensor:
         return torch.arange(*(len(self.whole) * edge // parts for edge in (index, index + 1)))
 

@@ -15,7 +15,7 @@ from brinkline.core.errors import InputError
 from brinkline.core.judge import Judge
 from brinkline.core.norms import LINF
 from brinkline.core.problem import Problem
-from brinkline.core.rows import group_records, indices
+from brinkline.core.rows import group_records, indices, spread
 from brinkline.evaluation.effort import Checks, read_effort
 from brinkline.evaluation.mending import with_ball
 from brinkline.evaluation.setting import Common, open_setting
@@ -58,11 +58,6 @@ def warning_signs(
             raise InputError("the model gets none of the rows right, so there is nothing to attack")
         sample = part.take(spread(right, checks.rows))
         return Signs(sample, TextbookPgd, checks, setting.is_random).check()
-
-
-def spread(rows: Tensor, most: int) -> Tensor:
-    """From all over the data, which may be sorted by class."""
-    return rows[:: max(1, len(rows) // most)][:most]
 
 
 def withstands(problem: Problem, points: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from brinkline.core.findings import Finding
 from brinkline.core.judge import NO_ANSWER
-from brinkline.core.rows import indices
+from brinkline.core.rows import indices, spread
 from brinkline.evaluation import storage
 from brinkline.evaluation.journal import Journal, write_rows
 from brinkline.evaluation.parts import Part
@@ -138,7 +138,7 @@ class Solved:
             len(rows) if self._row.ndim == 1 else _SHOWN_ROWS,
             max(1, _SHOWN_VALUES // self._row.numel()),
         )
-        return rows[:: max(1, len(rows) // most)][:most]
+        return spread(rows, most)
 
     def _progress(self, attacked: Tensor) -> list[Finding]:
         findings = []

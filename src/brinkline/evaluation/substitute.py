@@ -10,10 +10,9 @@ from torch import Tensor
 from brinkline.core.errors import InputError
 from brinkline.core.findings import Finding
 from brinkline.core.model import Meter, Model
-from brinkline.core.rows import per_row
+from brinkline.core.rows import per_row, spread
 from brinkline.core.threat import Threat
 from brinkline.evaluation.setting import Setting
-from brinkline.evaluation.signs import spread
 from brinkline.evaluation.substitute_nets import Substitutes, warped
 from brinkline.evaluation.transfer import Search, transfer_from
 from brinkline.inputs.data import as_tensor, read_data

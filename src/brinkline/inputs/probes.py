@@ -13,6 +13,7 @@ from brinkline.core import randomness
 from brinkline.core.errors import InputError
 from brinkline.core.findings import Finding
 from brinkline.core.model import Meter, Model
+from brinkline.core.rows import spread
 from brinkline.core.threat import Threat
 from brinkline.inputs.classifier import Classifier
 from brinkline.inputs.layout import Layout, find_layout
@@ -64,7 +65,7 @@ def is_remote(network: Any) -> bool:
 
 def sample_of(x: Tensor) -> Tensor:
     """A few rows from all over the data, which may be sorted by class."""
-    return x[:: max(1, len(x) // _SAMPLE_ROWS)][:_SAMPLE_ROWS]
+    return spread(x, _SAMPLE_ROWS)
 
 
 def far_points(sample: Tensor, threat: Threat) -> Tensor:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from torch import Tensor
 
+from brinkline.core.rows import spread
 from brinkline.evaluation.results import Stored
 from brinkline.report import pictures, words
 from brinkline.report.columns import Cell, changed_cells
@@ -34,8 +35,7 @@ def examples(result: Stored, most: int) -> list[Example]:
     if rows is None or clean is None:
         alone = [_example(result, row, None) for row in is_example.nonzero()[:most, 0].tolist()]
         return [one for one in alone if one.example is not None]
-    places = is_example[rows].nonzero()[:, 0].tolist()
-    places = places[:: max(1, len(places) // most)][:most]
+    places = spread(is_example[rows].nonzero()[:, 0], most).tolist()
     return [_example(result, int(rows[place]), clean[place]) for place in places]
 
 
