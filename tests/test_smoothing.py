@@ -96,3 +96,12 @@ def test_training_with_noise_gives_larger_radii(tmp_path, monkeypatch, capsys):
     for text in (capsys.readouterr().out, found.to_html(), found.to_markdown()):
         assert "smoothed classifier" in text
     assert "certified_radius" in found.to_csv()
+
+
+def test_bare_bytes_are_read_as_labelled_ones_are():
+    pixels = (X * 255).round().byte()
+    options = {"sigma": 0.05, "draws": 100, "seed": 0, "bounds": (-1, 1)}
+
+    bare, labelled = (bl.predict_smoothed(MODEL, data, **options) for data in (pixels, (pixels, Y)))
+
+    assert torch.equal(bare, labelled)

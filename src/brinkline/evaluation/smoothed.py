@@ -17,6 +17,7 @@ from brinkline.evaluation.run import entry_point
 from brinkline.evaluation.setting import Common, Setting, open_setting
 from brinkline.evaluation.solving import solve
 from brinkline.inputs.arguments import read_count
+from brinkline.inputs.data import bytes_are_scaled
 from brinkline.inputs.tensors import Data, read_rows
 from brinkline.proofs.smoothing import Smoothing
 
@@ -86,7 +87,7 @@ def predict_smoothed(
     """
     _check(sigma, draws, alpha, options)
     if isinstance(data, Tensor | np.ndarray):
-        scales_bytes = np.array_equal(options.get("bounds", (0, 1)), (0, 1))
+        scales_bytes = bytes_are_scaled(options)
         data = Data(read_rows(data, options.get("limit"), torch.float32, scales_bytes, []), None)
     options.setdefault("seed", secrets.randbits(62))
     with open_setting(model, data, "l2", None, **options) as setting:

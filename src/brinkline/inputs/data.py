@@ -88,6 +88,11 @@ def own_answers(model: Model, x: Tensor | LazyRows, device: torch.device, rows: 
     return torch.cat([model.scores(x[part].to(device)).argmax(1).cpu() for part in parts])
 
 
+def bytes_are_scaled(options: Mapping[str, Any]) -> bool:
+    """uint8 values are read as 0..1 unless the bounds reach past 1."""
+    return _top_of(options.get("bounds", (0, 1))) <= 1
+
+
 def _read_arrays(
     data: Any,
     network: Any,
@@ -98,7 +103,7 @@ def _read_arrays(
 ) -> Data:
     names = declared_names(network)
     labels = options.get("labels")
-    scales_bytes = _top_of(options.get("bounds", (0, 1))) <= 1
+    scales_bytes = bytes_are_scaled(options)
     rows = partial(
         read_rows, limit=limit, dtype=dtype, scales_bytes=scales_bytes, findings=findings
     )
