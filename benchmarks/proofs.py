@@ -15,8 +15,8 @@ from torch import nn
 
 import brinkline as bl
 from brinkline.core.judge import Judge
+from brinkline.evaluation.preparing.setting import open_setting
 from brinkline.evaluation.proving import Prover
-from brinkline.evaluation.setting import open_setting
 from brinkline.inputs.data import read_data
 from brinkline.inputs.threat import read_number
 from brinkline.proofs import budget

@@ -13,8 +13,8 @@ import brinkline as bl
 from brinkline.cli.main import main
 from brinkline.core.judge import Judge
 from brinkline.evaluation.effort import EFFORTS
+from brinkline.evaluation.preparing.setting import open_setting
 from brinkline.evaluation.proving import PLANS, Prover
-from brinkline.evaluation.setting import open_setting
 from brinkline.proofs.budget import Budget
 from brinkline.proofs.plan import Method, Plan
 from brinkline.proofs.refining import Refiner

@@ -12,8 +12,8 @@ from torch import nn
 
 import brinkline as bl
 from brinkline.demo import assets
-from brinkline.evaluation import setting
-from brinkline.evaluation.field import Field
+from brinkline.evaluation.preparing import setting
+from brinkline.evaluation.racing.field import Field
 
 NORMS = [("linf", 0.04), ("l2", 0.15)]
 

@@ -20,8 +20,8 @@ from torch import nn
 
 import brinkline as bl
 from brinkline.demo import assets
-from brinkline.evaluation.mending import Mended, mend
-from brinkline.evaluation.setting import open_setting
+from brinkline.evaluation.masking.mending import Mended, mend
+from brinkline.evaluation.preparing.setting import open_setting
 
 EPS = 0.02
 MODEL = linear_model(features=96)

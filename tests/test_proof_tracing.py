@@ -12,8 +12,8 @@ from models import Wrapped, linear_model, rows_for, truly_broken
 from torch import nn
 
 import brinkline as bl
+from brinkline.evaluation.preparing.setting import open_setting
 from brinkline.evaluation.proving import Prover
-from brinkline.evaluation.setting import open_setting
 from brinkline.proofs.plan import Method, Plan
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*")

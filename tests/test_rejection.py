@@ -14,8 +14,8 @@ from torch import nn
 import brinkline as bl
 from brinkline.attacks.accepted import Orthogonal
 from brinkline.cli.main import main
-from brinkline.evaluation.setting import open_setting
-from brinkline.evaluation.solving import solve
+from brinkline.evaluation.preparing.setting import open_setting
+from brinkline.evaluation.running.solving import solve
 from brinkline.search.loop import run
 from brinkline.search.rule import Jobs
 

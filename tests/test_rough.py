@@ -10,7 +10,7 @@ from torch import nn
 
 import brinkline as bl
 from brinkline.attacks import smallest_change as racing
-from brinkline.evaluation.setting import open_setting
+from brinkline.evaluation.preparing.setting import open_setting
 from brinkline.search import rough
 
 

@@ -13,8 +13,10 @@ import torch
 from models import Wrapped, linear_model, rows_for, truly_broken
 
 import brinkline as bl
-from brinkline.evaluation import reading, setting, solving, storage
-from brinkline.evaluation.adaptive import Adaptive
+from brinkline.evaluation.masking.adaptive import Adaptive
+from brinkline.evaluation.preparing import reading, setting
+from brinkline.evaluation.running import solving
+from brinkline.evaluation.storing import storage
 from brinkline.inputs.data import Data
 
 MODEL = linear_model()

@@ -16,7 +16,7 @@ from brinkline.core.judge import Judge
 from brinkline.core.model import Meter, Model
 from brinkline.core.norms import NORMS
 from brinkline.core.threat import Threat
-from brinkline.evaluation.setting import open_setting
+from brinkline.evaluation.preparing.setting import open_setting
 from brinkline.search.cheap_passes import faster_copies
 from brinkline.search.first_layer import speed_up_backward
 from brinkline.search.loop import run

@@ -13,8 +13,9 @@ from models import linear_model, rows_for, truly_broken
 from torch.distributed import HashStore
 
 import brinkline as bl
-from brinkline.evaluation import launching, setting
-from brinkline.evaluation.team import Plan, Team
+from brinkline.evaluation.preparing import setting
+from brinkline.evaluation.running import launching
+from brinkline.evaluation.running.team import Plan, Team
 
 MODEL = linear_model()
 X, Y = DATA = rows_for(MODEL, rows=40)
@@ -25,7 +26,8 @@ TRUTH = truly_broken(MODEL, X, Y, "linf", 0.04)
 FACTORY = """
 import os, pathlib, time
 from models import linear_model
-from brinkline.evaluation import setting, solving
+from brinkline.evaluation.preparing import setting
+from brinkline.evaluation.running import solving
 
 setting._PART_ROWS = (10, 10)
 solve_part = solving._solve_part

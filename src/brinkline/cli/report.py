@@ -31,7 +31,7 @@ def report(
     **shared: Any,
 ) -> None:
     """Rebuild the report.html of a stored result, or export it."""
-    from brinkline.evaluation.storage import write_page
+    from brinkline.evaluation.storing.storage import write_page
     from brinkline.report.exports import FORMATS
 
     json = shared.get("json", False)

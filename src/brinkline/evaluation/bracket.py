@@ -9,12 +9,12 @@ from torch import Tensor
 
 from brinkline.attacks.descent import Scout
 from brinkline.core.judge import NO_ANSWER, Judge
-from brinkline.evaluation.adaptive import REASSURING, Adaptive
 from brinkline.evaluation.curve import fooled_at
 from brinkline.evaluation.exact_first import SECONDS, ExactFirst, search_among
+from brinkline.evaluation.masking.adaptive import REASSURING, Adaptive
+from brinkline.evaluation.preparing.setting import Setting
 from brinkline.evaluation.proving import Prover, tally
-from brinkline.evaluation.setting import Setting
-from brinkline.evaluation.solved import Solved
+from brinkline.evaluation.running.solved import Solved
 from brinkline.proofs.plan import Method, Plan
 from brinkline.search.loop import run
 from brinkline.search.rule import Jobs

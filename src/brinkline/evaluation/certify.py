@@ -6,10 +6,10 @@ from typing import Any, Unpack
 
 from brinkline.core.errors import InputError
 from brinkline.evaluation.bracket import Bracket
+from brinkline.evaluation.preparing.setting import Common, open_setting
 from brinkline.evaluation.results import Proofs
-from brinkline.evaluation.run import entry_point
-from brinkline.evaluation.setting import Common, open_setting
-from brinkline.evaluation.solving import solve
+from brinkline.evaluation.running.run import entry_point
+from brinkline.evaluation.running.solving import solve
 from brinkline.proofs.plan import Method, Plan
 
 METHODS = {each.name.lower(): each for each in Method if Method.NONE < each <= Method.BRANCHING}

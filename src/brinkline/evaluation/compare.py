@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any, Literal
 
 from brinkline.core.errors import InputError
-from brinkline.evaluation import storage
 from brinkline.evaluation.effort import read_effort
 from brinkline.evaluation.evaluate import evaluate
-from brinkline.evaluation.keywords import OF_THE_RUN
 from brinkline.evaluation.paired import Difference, paired_difference
-from brinkline.evaluation.record import closing_record
+from brinkline.evaluation.preparing.keywords import OF_THE_RUN
+from brinkline.evaluation.preparing.setting import open_setting
 from brinkline.evaluation.results import Result, Stored, as_stored
-from brinkline.evaluation.setting import open_setting
+from brinkline.evaluation.storing import storage
+from brinkline.evaluation.storing.record import closing_record
 
 
 @dataclass(frozen=True)

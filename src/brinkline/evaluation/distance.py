@@ -14,15 +14,15 @@ from brinkline.core.findings import Finding
 from brinkline.core.judge import NO_ANSWER, Judge
 from brinkline.core.model import Model
 from brinkline.core.rows import indices
-from brinkline.evaluation import black_box
+from brinkline.evaluation.asking import black_box
 from brinkline.evaluation.effort import read_effort
 from brinkline.evaluation.exact_first import SECONDS, ExactFirst
-from brinkline.evaluation.gradient_check import gradients_mislead, has_flat_rows
-from brinkline.evaluation.mending import mend
+from brinkline.evaluation.masking.gradient_check import gradients_mislead, has_flat_rows
+from brinkline.evaluation.masking.mending import mend
+from brinkline.evaluation.preparing.setting import Common, Setting, open_setting
 from brinkline.evaluation.results import Distances
-from brinkline.evaluation.run import entry_point
-from brinkline.evaluation.setting import Common, Setting, open_setting
-from brinkline.evaluation.solving import Work, solve
+from brinkline.evaluation.running.run import entry_point
+from brinkline.evaluation.running.solving import Work, solve
 
 _DRAWS = 16
 _STRETCHES = (1, 1.01, 1.02, 1.04, 1.07, 1.12, 1.2, 1.4, 2, 4)

@@ -5,11 +5,11 @@ from typing import Any, Unpack
 from brinkline.core.errors import InputError
 from brinkline.evaluation.bracket import Bracket
 from brinkline.evaluation.effort import read_effort
+from brinkline.evaluation.preparing.setting import Common, open_setting
 from brinkline.evaluation.proving import PLANS
 from brinkline.evaluation.results import Result
-from brinkline.evaluation.run import entry_point
-from brinkline.evaluation.setting import Common, open_setting
-from brinkline.evaluation.solving import solve
+from brinkline.evaluation.running.run import entry_point
+from brinkline.evaluation.running.solving import solve
 
 
 @entry_point

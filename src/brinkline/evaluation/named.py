@@ -10,15 +10,15 @@ from brinkline.core.files import digest
 from brinkline.core.findings import Finding
 from brinkline.core.judge import Judge
 from brinkline.core.norms import LINF
-from brinkline.evaluation import black_box
+from brinkline.evaluation.asking import black_box
+from brinkline.evaluation.asking.substitute import substitute
+from brinkline.evaluation.asking.transfer import transfer
 from brinkline.evaluation.photos import photos_of
+from brinkline.evaluation.preparing.setting import Common, Setting, open_setting
 from brinkline.evaluation.results import Found
-from brinkline.evaluation.run import entry_point
-from brinkline.evaluation.setting import Common, Setting, open_setting
-from brinkline.evaluation.solving import solve
-from brinkline.evaluation.substitute import substitute
+from brinkline.evaluation.running.run import entry_point
+from brinkline.evaluation.running.solving import solve
 from brinkline.evaluation.targets import CASES, TargetCase
-from brinkline.evaluation.transfer import transfer
 from brinkline.inputs.data import as_tensor
 from brinkline.inputs.images.folder import holds_images
 from brinkline.inputs.options import check_options

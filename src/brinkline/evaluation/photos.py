@@ -20,11 +20,11 @@ from brinkline.core.goal import Goal
 from brinkline.core.judge import Judge
 from brinkline.core.model import Model
 from brinkline.core.rows import indices
-from brinkline.evaluation import image_files, storage
-from brinkline.evaluation.journal import scratch_of
-from brinkline.evaluation.setting import Setting
-from brinkline.evaluation.solved import Solved
-from brinkline.evaluation.solving import Work
+from brinkline.evaluation.preparing.setting import Setting
+from brinkline.evaluation.running.journal import scratch_of
+from brinkline.evaluation.running.solved import Solved
+from brinkline.evaluation.running.solving import Work
+from brinkline.evaluation.storing import image_files, storage
 from brinkline.inputs.images.files import read_header, to_levels, to_png
 from brinkline.inputs.images.framing import Framing
 from brinkline.inputs.images.rows import ImageRows

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from brinkline.core.findings import Finding
 from brinkline.core.judge import Judge
 from brinkline.core.problem import Problem
-from brinkline.evaluation.setting import Setting
+from brinkline.evaluation.preparing.setting import Setting
 from brinkline.inputs import probes
 from brinkline.inputs.borrowing import on_device
 from brinkline.inputs.classifier import Classifier

@@ -12,10 +12,10 @@ from torch import Tensor
 from brinkline.core.errors import InputError
 from brinkline.core.findings import Finding
 from brinkline.core.judge import NO_ANSWER, Judge
+from brinkline.evaluation.preparing.setting import Common, Setting, open_setting
 from brinkline.evaluation.results import Radii
-from brinkline.evaluation.run import entry_point
-from brinkline.evaluation.setting import Common, Setting, open_setting
-from brinkline.evaluation.solving import solve
+from brinkline.evaluation.running.run import entry_point
+from brinkline.evaluation.running.solving import solve
 from brinkline.inputs.arguments import read_count
 from brinkline.inputs.data import bytes_are_scaled
 from brinkline.inputs.tensors import Data, read_rows

@@ -10,7 +10,7 @@ from brinkline.core import randomness
 from brinkline.core.goal import Goal
 from brinkline.core.judge import Judge
 from brinkline.core.rows import indices
-from brinkline.evaluation.setting import Setting
+from brinkline.evaluation.preparing.setting import Setting
 
 CASES = ("best", "average", "worst")
 _GROUP_VALUES = 1 << 22  # rows times targets times values, attacked together

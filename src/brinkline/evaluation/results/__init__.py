@@ -6,14 +6,14 @@ from typing import Any
 
 from brinkline.core.errors import InputError
 from brinkline.core.findings import Finding
-from brinkline.evaluation import storage
-from brinkline.evaluation.image_files import SavedImages
-from brinkline.evaluation.record import Cost
 from brinkline.evaluation.results.bracket import Proofs, Result
 from brinkline.evaluation.results.found import Distances, Found
 from brinkline.evaluation.results.radii import Radii
 from brinkline.evaluation.results.risk import Risk
 from brinkline.evaluation.results.stored import Stored
+from brinkline.evaluation.storing import storage
+from brinkline.evaluation.storing.image_files import SavedImages
+from brinkline.evaluation.storing.record import Cost
 
 __all__ = ["Distances", "Found", "Proofs", "Radii", "Result", "Risk", "Stored", "as_stored", "load"]
 

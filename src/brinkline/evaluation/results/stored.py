@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from brinkline.core.findings import Finding
-from brinkline.evaluation import storage
-from brinkline.evaluation.record import Cost
+from brinkline.evaluation.storing import storage
+from brinkline.evaluation.storing.record import Cost
 
 
 @dataclass(repr=False, eq=False)

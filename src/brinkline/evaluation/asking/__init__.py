@@ -1,0 +1,1 @@
+"""Attacking a model that gives no gradients."""

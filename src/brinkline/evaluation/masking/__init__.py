@@ -1,0 +1,1 @@
+"""Choosing remedies for masked gradients, and checking that they held."""

@@ -1,0 +1,135 @@
+"""Try the remedies that a diagnosis suggests on a few rows, and keep what helps most."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from brinkline.adapt.candidates import Examination, examine, nearby_batches, noisy_batches
+from brinkline.adapt.explaining import what_was_done, what_was_seen
+from brinkline.adapt.learning import LESSONS, with_stand_ins
+from brinkline.adapt.mirroring import mirrored
+from brinkline.adapt.remedy import Remedy
+from brinkline.core.errors import InputError
+from brinkline.core.model import Model
+from brinkline.core.norms import LINF
+from brinkline.core.problem import Problem
+from brinkline.core.rows import spread
+from brinkline.evaluation.masking.trial import Trial
+from brinkline.evaluation.preparing.setting import Setting
+from brinkline.inputs.estimators.adapter import Estimator
+from brinkline.inputs.outputs import Form
+from brinkline.inputs.rejection import RejectBelow
+
+_TRIAL_ROWS = 16
+_CLEAR_GAIN, _RIVAL = 1.05, 0.9
+_FAITHFUL = 0.8  # the least fit of a stand-in that replaces a step which nothing else crosses
+
+
+@dataclass(frozen=True)
+class Mended:
+    surrogates: list[Model]  # to attack with, the best first
+    seen: str = ""  # the faults, in words
+    done: str = ""  # the remedy, in words; empty if none helped
+    is_rough: bool = False  # the remedy rests on a poor stand-in
+    has_gaps: bool = False  # something that moves with the input still has no gradient
+    innermost: Model | None = None  # gives the first class scores that the model computes
+
+
+def mend(setting: Setting) -> Mended:
+    whole, plain = setting.whole, setting.whole.surrogate
+    if isinstance(setting.network, Estimator):  # its twin was built to have gradients
+        return Mended([plain])
+    pilot = with_ball(setting.part(spread(whole.all_rows(), _TRIAL_ROWS)))
+    examinations = examine(setting.logits, pilot, setting.options.get("reject"))
+    if not examinations:
+        return Mended([plain])
+    remedies = [remedy for found in examinations for remedy in found.remedies()]
+    trial = Trial(pilot, remedies, setting.logits)
+    baseline = trial.progress(Model(setting.logits, plain.meter, plain.differentiable))
+    scored = _scored_remedies(examinations, trial, baseline)
+    best, progress = _simplest_of_best(scored)
+    x, _ = nearby_batches(pilot)
+    taps = _examination_of(best, examinations).diagnosis.taps
+    innermost = Model(replace(best, tap=taps[0]), plain.meter) if taps else None
+    if progress <= baseline * _CLEAR_GAIN:
+        # Probabilities may saturate on rows that the trial did not see, and their logits cannot.
+        inner = [Model(r, plain.meter) for r in trial.remedies if r.tap and not r.bridges]
+        if setting.logits.reader.form is Form.PROBABILITIES and not setting.is_random:
+            plain = next((tap for tap in inner if _same_up_to_scale(tap, plain, pilot.x)), plain)
+        seen = what_was_seen(examinations, None, x)
+        return Mended([plain], seen, has_gaps=bool(seen), innermost=innermost)
+    # The trial is too small to rank close rivals. Equal progress means the same gradient.
+    rivals = [
+        (remedy, made)
+        for remedy, made in scored
+        if made > _RIVAL * progress and abs(made / progress - 1) > 1e-3
+        if len(remedy.bridges) <= len(best.bridges) + 2
+    ]
+    others = [Model(_simplest_of_best(rivals)[0], plain.meter)] if rivals else []
+    others += [plain] if 2 * baseline > progress else []
+    gaps = _examination_of(best, examinations).diagnosis.gaps
+    learned = [b.fit for place, b in best.bridges.items() if place in gaps and callable(b.through)]
+    seen = what_was_seen(examinations, best, x)
+    return Mended(
+        [Model(best, plain.meter), *others],
+        seen,
+        # Looking past a threshold that we put on the model says nothing of the model.
+        what_was_done(best) if seen or not isinstance(setting.network, RejectBelow) else "",
+        is_rough=min(learned, default=1) < _FAITHFUL,
+        # A gap before the last bridge, or after a tap, may lie on a path that the remedy avoids.
+        has_gaps=bool(gaps and not best.bridges and not best.tap),
+        innermost=innermost,
+    )
+
+
+def with_ball(problem: Problem) -> Problem:
+    """Whether a gradient is any good shows in Linf too, where the tests of it work."""
+    if problem.threat.eps is not None and not problem.threat.norm.sparse:
+        return problem
+    eps = 0.03 * (problem.x.max() - problem.x.min()).double()
+    return replace(problem, threat=replace(problem.threat, norm=LINF, eps=eps))
+
+
+def _scored_remedies(
+    examinations: list[Examination], trial: Trial, baseline: float
+) -> list[tuple[Remedy, float]]:
+    pilot, meter = trial.pilot, trial.pilot.model.meter
+    scored: list[tuple[Remedy, float]] = []
+    for remedy in trial.remedies:
+        is_tangled = _examination_of(remedy, examinations).is_tangled
+        if not (is_tangled and scored and _simplest_of_best(scored)[1] > 2 * baseline):
+            scored.append((remedy, trial.progress(Model(remedy, meter))))
+    best, progress = _simplest_of_best(scored)
+    # Build on the remedy that mends most: a bridge may pay only once a later gap is filled.
+    equals = [r for r, made in scored if r.eyes is best.eyes and made * _CLEAR_GAIN >= progress]
+    start = max(equals, key=lambda remedy: len(remedy.bridges)) if progress else trial.remedies[-1]
+    gaps = _examination_of(start, examinations).diagnosis.gaps
+    mirror = mirrored(start, pilot)
+    for lesson in LESSONS:
+        with suppress(InputError, RuntimeError):
+            batches = noisy_batches(pilot, min(lesson.batch_rows, meter.batch_size))
+            learned = with_stand_ins(start, gaps, batches, lesson)
+            if learned != start:
+                scored.append((learned, trial.progress(Model(learned, meter))))
+                start = learned
+    if mirror is not None:
+        scored.append((mirror, trial.progress(Model(mirror, meter))))
+    return scored
+
+
+def _examination_of(remedy: Remedy, examinations: list[Examination]) -> Examination:
+    return next(found for found in examinations if found.bare.eyes is remedy.eyes)
+
+
+def _simplest_of_best(scored: list[tuple[Remedy, float]]) -> tuple[Remedy, float]:
+    """The simplest remedy comes first, and a later one must clearly beat it."""
+    most = max(progress for _, progress in scored)
+    return next(pair for pair in scored if pair[1] * _CLEAR_GAIN >= most)
+
+
+def _same_up_to_scale(first: Model, second: Model, x: Tensor) -> bool:
+    one, other = (model.scores(x).double() for model in (first, second))
+    one, other = one - one.mean(1, keepdim=True), other - other.mean(1, keepdim=True)
+    return bool(torch.cosine_similarity(one.flatten(), other.flatten(), 0) > 1 - 1e-6)

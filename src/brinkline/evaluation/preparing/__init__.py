@@ -1,0 +1,1 @@
+"""From one call's arguments to the problems to solve."""

@@ -1,0 +1,1 @@
+"""Spending the gradient budget where a break is within reach."""

@@ -1,0 +1,217 @@
+"""Spend the budget where a break is within reach.
+
+After scouting, three searches take turns. Each has a *reach*: how much of a gap it has lately been
+seen to close, as a share of all that has been closed. It runs only on pairs within that reach, and
+gets a part of the budget to match. On a smooth loss all searches agree, their reach collapses and
+the race is soon over. On a rugged one they disagree, and the race widens: a larger budget, more
+varied restarts, and a reach that no longer fades away.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from brinkline.attacks.descent import Descent
+from brinkline.attacks.square import SQUARE_RULES
+from brinkline.core.judge import Judge
+from brinkline.core.norms import EUCLIDEAN
+from brinkline.core.rows import indices, lowest_in_group
+from brinkline.evaluation.effort import Effort
+from brinkline.evaluation.racing.field import Field, scout
+from brinkline.evaluation.racing.query_check import queries_beat_gradients
+from brinkline.search.loop import run
+from brinkline.search.rule import Jobs, Rule
+
+_PILOT_ROWS = 8
+_SAFETY = 1.5  # times the reach
+_FADING = 0.6  # one quiet turn lowers a reach by this factor at most
+_SMOOTH, _RUGGED = 0.2, 0.5  # the reaches between which the race widens to its full size
+_NARROWEST_REACH = 0.02  # of a descent
+_RESTART_CLAIM = 0.5  # on the budget, beside the reaches of the other two searches
+_SURE_ROUNDS = 3  # of restarts, on pairs within that reach
+_MOST_REPEATS = 4  # of one pair in one turn
+_NOTABLE_GAIN = 0.01
+
+
+@dataclass
+class _Search:
+    name: str
+    # From its number of steps. A bound method would keep the field alive in a reference cycle.
+    rule: Callable[["_Race", int], Rule[Any]]
+    steps: tuple[int, ...]  # by round; the last holds for all later rounds
+    resumes: bool  # from the pair's best point
+    tries: Tensor  # per pair; for a search that resumes, since that point last moved
+    reach: float = 0.0
+    retired: bool = False
+
+
+@dataclass(frozen=True)
+class Lessons:
+    """What a race learned about the model."""
+
+    rugged: bool = False
+    gradients_failed: bool = False
+
+
+def race(judge: Judge, effort: Effort) -> Lessons:
+    with judge.stage("scouting"):
+        field = scout(judge, effort.width)
+    return _Race(judge, field, effort).run() if len(field) else Lessons()
+
+
+class _Race:
+    def __init__(self, judge: Judge, field: Field, effort: Effort) -> None:
+        self.judge, self.field, self.effort = judge, field, effort
+        self.scale, self.stalled = field.progress()
+        self.turns = 0
+        self.widening = 0.0  # from 0 on a smooth loss to 1 on a rugged one
+        tries = field.gap.new_zeros(3, len(field))
+        self.restart = _Search("restarts", _Race._restart, (20, 30, 40, 50, 60), False, tries[0])
+        self.polish = _Search("further descents", _Race._polish, (20, 30, 50, 60), True, tries[1])
+        self.square = _Search("Square", _Race._square, (24, 48, 100, 200, 400), True, tries[2])
+
+    def run(self) -> Lessons:
+        pilot = self._pilot()
+        self._turn(self.restart, self.restart.steps[0], pilot)
+        # On a smooth loss, scouting leaves next to nothing for a restart to break.
+        fallen = int(self.judge.success[self.field.row[pilot]].sum())
+        self._widen((fallen - 1) / max(len(pilot), _PILOT_ROWS))
+        with self.judge.stage("Square"):
+            standing = self.field.take(pilot).standing(self.judge)
+            gradients_failed = queries_beat_gradients(self.judge, standing)
+        self.square.reach = 0.25 * self.widening
+        self.polish.reach = min(self.restart.reach, _SMOOTH)
+        resumers, owed = (self.polish, self.square), 0.0
+        for round_ in range(self.effort.rounds):
+            # Restarts get whatever the other two left unspent.
+            self._take_turn(self.restart, round_, self._passes_for(round_) - owed)
+            claims = _RESTART_CLAIM + sum(search.reach for search in resumers)
+            passes = self._passes_for(round_ + 1) / claims
+            owed = sum(self._take_turn(s, round_, s.reach * passes) for s in resumers)
+        return Lessons(self.widening > 0.5, gradients_failed)
+
+    def _restart(self, steps: int) -> Descent:
+        if self.turns == 0:
+            return Descent(steps, lengths=(2, 2), softnesses=(0.2, 0.8))
+        if self.widening == 0:
+            return Descent(steps, lengths=(2, 2), softnesses=(0.1, 0.4))
+        is_l2 = self.judge.problem.threat.norm is EUCLIDEAN
+        return Descent(
+            steps,
+            lengths=(1, 2.4),
+            softnesses=(0.2, 1.2 if is_l2 else 0.7),
+            momentum=0.1,
+            most_inflation=1.2 if is_l2 else 0,
+            gives_up_from=steps // 2,
+        )
+
+    def _polish(self, steps: int) -> Descent:
+        if self.widening < 0.5:
+            # A little softness averages over the kinks on which a plain gradient zigzags.
+            return Descent(min(steps, 40), lengths=(1, 1), softnesses=(0.05, 0.2), momentum=0.4)
+        # Long steps from a good point hop to the optima around it.
+        return Descent(steps, lengths=(1.2, 2.4), softnesses=(0.1, 0.35), momentum=0)
+
+    def _square(self, queries: int) -> Rule[Any]:
+        return SQUARE_RULES[self.judge.problem.threat.norm](queries, first_share=0.03)
+
+    def _passes_for(self, round_: int) -> float:
+        # A few rows cannot borrow from many hopeless ones, so they get some extra.
+        rows = len(self.judge.standing()) + 1 + _PILOT_ROWS * self.widening
+        budget = rows * self._between(self.effort.smooth_passes, self.effort.rugged_passes)
+        return budget * (2 if round_ == 0 else 1) / (self.effort.rounds + 1)
+
+    def _between(self, smooth: float, rugged: float) -> float:
+        return smooth + self.widening * (rugged - smooth)
+
+    def _distance(self) -> Tensor:
+        broken = self.judge.success[self.field.row]
+        return (self.field.gap / self.scale).masked_fill(broken, torch.inf)
+
+    def _pilot(self) -> Tensor:
+        """The best pair of a few rows, from the nearest row to the farthest."""
+        distance = self._distance()
+        leaders = indices((self.field.rank_in_row() == 0) & distance.isfinite())
+        leaders = leaders[distance[leaders].argsort(stable=True)]
+        return leaders[:: max(2, -(-len(leaders) // _PILOT_ROWS))]
+
+    def _take_turn(self, search: _Search, round_: int, passes: float) -> float:
+        """Returns the passes that it took, at most."""
+        if search.retired or search.reach == 0:
+            return 0
+        steps = search.steps[min(round_, len(search.steps) - 1)]
+        price = steps * (1 + search.rule(self, steps).uses_gradient)
+        ranked = self._worth_resuming(search) if search.resumes else self._worth_restarting()
+        pairs, standing = ranked[: max(1, round(passes / price))], len(self.judge.standing())
+        self._turn(search, steps, pairs)
+        won = len(self.judge.standing()) < standing
+        may_retire = search.resumes or round_ + 1 >= _SURE_ROUNDS
+        search.retired = may_retire and not won and search.reach < self.effort.least_reach
+        return price * len(pairs)
+
+    def _worth_resuming(self, search: _Search) -> Tensor:
+        distance, rank = self._distance(), self.field.rank_in_row()
+        fresh = search.tries <= (_MOST_REPEATS * self.widening if search is self.polish else 0)
+        pairs = indices(fresh & (rank < self._between(2, 4)) & (distance <= _SAFETY * search.reach))
+        remoteness = (distance[pairs] + search.reach / 10) * (1 + search.tries[pairs])
+        return pairs[remoteness.argsort(stable=True)]
+
+    def _worth_restarting(self) -> Tensor:
+        """Pairs, the most promising first. A near pair comes up several times."""
+        field, reach, tries = self.field, self.restart.reach, self.restart.tries
+        distance, rank = self._distance(), field.rank_in_row()
+        # Where scouting got nowhere, or the loss is rugged, its gaps say little.
+        nearest = lowest_in_group(field.row, distance)
+        doubt = 0.75 * self.widening / (1 + tries).sqrt()
+        distance = torch.where(distance.isfinite(), distance.lerp(nearest, doubt), distance)
+        unexplored = (
+            (tries == 0)
+            & distance.isfinite()
+            & (rank == 0)
+            & (self.stalled | (self.widening > 0.5))
+        )
+        distance = torch.where(unexplored, distance.clamp_max(min(reach, _RUGGED) / 2), distance)
+        pairs = indices(distance <= _SAFETY * reach)
+        repeat = torch.arange(_MOST_REPEATS, device=pairs.device)
+        remoteness = (distance[pairs] + min(reach, _RUGGED) / 10) * (1 + rank[pairs]).sqrt()
+        order = (
+            (remoteness[:, None] * (tries[pairs, None] + 1 + repeat)).flatten().argsort(stable=True)
+        )
+        near_enough = distance[pairs, None] * 2**repeat <= _SAFETY * reach
+        return pairs[order[near_enough.flatten()[order]] // _MOST_REPEATS]
+
+    def _turn(self, search: _Search, steps: int, pairs: Tensor) -> None:
+        """Run the search on the pairs, which may repeat, and learn from what it gains."""
+        if len(pairs) == 0:
+            return
+        judge, field = self.judge, self.field
+        rows, before = field.row[pairs], field.gap[pairs]
+        attempt = self.turns << 32 | torch.arange(len(pairs), device=pairs.device)
+        start = field.point[pairs] if search.resumes else None
+        jobs = Jobs.on(judge.problem, rows, field.aim[pairs], attempt, start)
+        with judge.stage(search.name):
+            outcome = run(search.rule(self, steps), judge, jobs)
+        self.turns += 1
+        # Which job felled a row depends on the batch size, so a fallen row's scores are not used.
+        fell = judge.success[rows]
+        outcome.score = torch.where(fell, before, outcome.score)
+        field.improve(pairs, outcome)
+        self.scale = field.progress()[0]
+        gain = torch.where(fell, lowest_in_group(rows, before), before - field.gap[pairs])
+        self._learn(search, pairs, gain.clamp_min(0) / self.scale[pairs], fell)
+
+    def _learn(self, search: _Search, pairs: Tensor, gain: Tensor, fell: Tensor) -> None:
+        search.tries.index_add_(0, pairs, torch.ones_like(gain))
+        for resumer in (self.polish, self.square):
+            resumer.tries[pairs[gain > _NOTABLE_GAIN]] = 0
+        seen = float(gain.quantile(0.95).maximum((gain * fell).max()))
+        search.reach = max(seen, _FADING * min(search.reach, _RUGGED))
+        self._widen(seen)
+
+    def _widen(self, surprise: float) -> None:
+        self.widening = min(max(self.widening, (surprise - _SMOOTH) / (_RUGGED - _SMOOTH)), 1)
+        self.restart.reach = max(self.restart.reach, self._between(_NARROWEST_REACH, 2.0))
+        self.polish.reach = max(self.polish.reach, self._between(_NARROWEST_REACH, 0.25))

@@ -1,0 +1,1 @@
+"""Models that may decline to answer."""

@@ -1,0 +1,1 @@
+"""Working through the rows: in parts, from a journal, in several processes."""

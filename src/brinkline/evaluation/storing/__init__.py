@@ -1,0 +1,1 @@
+"""A result's folder, and the record of what was run."""
