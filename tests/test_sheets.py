@@ -3,7 +3,7 @@
 import pytest
 
 from brinkline import InputError
-from brinkline.inputs import sheets
+from brinkline.inputs.tables import sheets
 
 ROWS = [["file", "label"], ["a.jpg", "cat"], ["b.jpg", "dog, small"]]
 

@@ -23,7 +23,7 @@ import brinkline as bl
 from brinkline.attacks.table import METHODS
 from brinkline.core.norms import NORMS
 from brinkline.core.threat import Threat
-from brinkline.inputs.tables import read_table
+from brinkline.inputs.tables.reading import read_table
 
 RANDOM = np.random.default_rng(0)
 LOANS = pd.DataFrame(

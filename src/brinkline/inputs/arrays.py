@@ -14,7 +14,7 @@ from numpy.lib import format as npy
 
 from brinkline.core.errors import InputError
 from brinkline.core.findings import Finding
-from brinkline.inputs.sheets import SUFFIXES, read_sheet
+from brinkline.inputs.tables.sheets import SUFFIXES, read_sheet
 
 MOST_VALUES = 1 << 31
 _ROWS_WORD = re.compile("(?<![a-z])(x|images|data|features|inputs)(?![a-z])", re.IGNORECASE)

@@ -19,7 +19,7 @@ from brinkline.inputs import arrays, datasets
 from brinkline.inputs.class_names import declared_names, texts_in, with_indices
 from brinkline.inputs.estimators.labels import own_indices
 from brinkline.inputs.images.folder import holds_images, read_images
-from brinkline.inputs.tables import read_table
+from brinkline.inputs.tables.reading import read_table
 from brinkline.inputs.tensors import (
     Data,
     LazyRows,

@@ -11,7 +11,7 @@ from brinkline.core.errors import InputError
 from brinkline.core.findings import Finding
 from brinkline.core.rows import indices
 from brinkline.inputs.arrays import check_size
-from brinkline.inputs.tables import Table
+from brinkline.inputs.tables.reading import Table
 
 
 class LazyRows(Protocol):

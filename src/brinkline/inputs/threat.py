@@ -14,8 +14,8 @@ from brinkline.core.findings import Finding
 from brinkline.core.norms import LINF, NORMS, Norm
 from brinkline.core.rows import indices
 from brinkline.core.threat import Threat
-from brinkline.inputs.columns import Columns, by_column, category_codes
 from brinkline.inputs.layout import Layout
+from brinkline.inputs.tables.columns import Columns, by_column, category_codes
 from brinkline.inputs.tensors import as_tensor
 
 # Resizing and normalising leave values outside the bounds by about this share of the range.

@@ -17,9 +17,9 @@ from brinkline.inputs import probes
 from brinkline.inputs.arguments import read_count, read_device
 from brinkline.inputs.arrays import check_size
 from brinkline.inputs.borrowing import own_process_state
-from brinkline.inputs.columns import read_columns
 from brinkline.inputs.data import open_data, read_data
 from brinkline.inputs.options import check_options
+from brinkline.inputs.tables.columns import read_columns
 from brinkline.inputs.threat import read_norm, read_threat
 from brinkline.search.cheap_passes import keep_freed_memory
 from brinkline.training import folder

@@ -6,8 +6,8 @@ import numpy as np
 from torch import Tensor
 
 from brinkline.core.errors import InputError
-from brinkline.inputs.columns import listed
-from brinkline.inputs.sheets import plain_name
+from brinkline.inputs.tables.columns import listed
+from brinkline.inputs.tables.sheets import plain_name
 
 
 def own_indices(network: Any, labels: Any, noun: str) -> Any:

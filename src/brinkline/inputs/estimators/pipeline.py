@@ -8,9 +8,9 @@ import numpy as np
 import scipy  # its subpackages load on first use
 
 from brinkline.core.errors import InputError
-from brinkline.inputs.columns import category_codes, is_text
 from brinkline.inputs.estimators.survey import UNCHANGED, Shape, Survey, flat, kind_of
 from brinkline.inputs.extras import needing_extra
+from brinkline.inputs.tables.columns import category_codes, is_text
 
 _SEARCHES = ("GridSearchCV", "RandomizedSearchCV", "HalvingGridSearchCV", "HalvingRandomSearchCV")
 _COMMITTEES = (

@@ -9,7 +9,7 @@ from brinkline.core.errors import InputError
 from brinkline.core.findings import Finding
 from brinkline.inputs.class_names import ClassNames, declared_names, folded
 from brinkline.inputs.images.files import is_image
-from brinkline.inputs.sheets import Sheet, plain_name
+from brinkline.inputs.tables.sheets import Sheet, plain_name
 
 _LABEL_HEADINGS = ("label", "labels", "class", "y", "target", "category", "class id", "class name")
 _NUMBER = re.compile(r"[-+]?\d{1,9}([.,]\d*)?(e[-+]?0?\d)?", re.IGNORECASE)

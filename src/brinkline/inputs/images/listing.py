@@ -11,7 +11,7 @@ from brinkline.core.errors import InputError
 from brinkline.core.findings import Finding
 from brinkline.inputs.images.files import files_under, is_image, is_litter
 from brinkline.inputs.images.labels import labels_in_sheet
-from brinkline.inputs.sheets import SUFFIXES, read_sheet
+from brinkline.inputs.tables.sheets import SUFFIXES, read_sheet
 
 _PEEKED_BYTES = 1 << 14
 

@@ -11,11 +11,11 @@ import numpy as np
 
 from brinkline.core.errors import InputError
 from brinkline.core.findings import Finding
-from brinkline.inputs.cells import decimal_mark, is_number, read_numbers
-from brinkline.inputs.columns import Columns, find_name, is_text, listed, no_such_column
 from brinkline.inputs.estimators.labels import find_label, own_indices
-from brinkline.inputs.frames import LABEL_NAMES, Frame, frame_of, is_frame, read_frame
-from brinkline.inputs.sheets import SUFFIXES, plain_name
+from brinkline.inputs.tables.cells import decimal_mark, is_number, read_numbers
+from brinkline.inputs.tables.columns import Columns, find_name, is_text, listed, no_such_column
+from brinkline.inputs.tables.frames import LABEL_NAMES, Frame, frame_of, is_frame, read_frame
+from brinkline.inputs.tables.sheets import SUFFIXES, plain_name
 
 
 @dataclass(frozen=True)

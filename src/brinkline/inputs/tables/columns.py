@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from brinkline.core.errors import InputError
-from brinkline.inputs.sheets import plain_name
+from brinkline.inputs.tables.sheets import plain_name
 
 OTHERS = "*"  # stands for every column that is not named
 _PAIR = re.compile("([^=]+)=([^,=]+)(?:,|$)")

@@ -9,8 +9,8 @@ import numpy as np
 
 from brinkline.core.errors import InputError
 from brinkline.core.findings import Finding
-from brinkline.inputs.cells import is_number
-from brinkline.inputs.sheets import Sheet, plain_name, read_sheet
+from brinkline.inputs.tables.cells import is_number
+from brinkline.inputs.tables.sheets import Sheet, plain_name, read_sheet
 
 LABEL_NAMES = ("label", "labels", "target", "class", "y")
 
