@@ -8,7 +8,7 @@ import torch
 
 from brinkline.adapt.eot import mean_logits
 from brinkline.attacks.queries.combined import best_queries, query_attack
-from brinkline.attacks.smallest_change import PLANS, Plan, smallest_change
+from brinkline.attacks.smallest_change import PLANS, smallest_change
 from brinkline.core.errors import InputError
 from brinkline.core.findings import Finding
 from brinkline.core.judge import NO_ANSWER, Judge
@@ -50,14 +50,15 @@ def distance(
     **options: Unpack[Common],
 ) -> Distances:
     """Each distance is that of a checked example, so the true one is no larger."""
-    plan = read_plan(effort)
+    read_effort(effort)
+    effort = effort.lower()
     with open_setting(model, data, norm, None, **options) as setting:
         work: Work = partial(_by_queries, setting, effort)
         if setting.access == "gradients":
-            work = _Search(setting, plan, effort)
-        if exact := ExactFirst.of(setting, SECONDS[effort.lower()]):
+            work = _Search(setting, effort)
+        if exact := ExactFirst.of(setting, SECONDS[effort]):
             work = partial(exact.distances, search=work)
-        solved = solve(setting, work, effort=effort.lower())
+        solved = solve(setting, work, effort=effort)
         fields, goal = solved.fields(), setting.whole.goal
         is_exact = solved.column("exact", torch.zeros_like(fields["attacked"]))
         fields["exact"] = is_exact if exact else None
@@ -69,11 +70,6 @@ def distance(
         return Distances(**fields, correct=correct, targets=goal.target if goal.targeted else None)
 
 
-def read_plan(effort: str) -> Plan:
-    read_effort(effort)
-    return PLANS[effort.lower()]
-
-
 def _by_queries(setting: Setting, effort: str, judge: Judge) -> None:
     queries = black_box.budget(setting, effort)
     black_box.ask_only(setting, judge, black_box.allowance(setting, queries), best_queries)
@@ -81,8 +77,8 @@ def _by_queries(setting: Setting, effort: str, judge: Judge) -> None:
 
 
 class _Search:
-    def __init__(self, setting: Setting, plan: Plan, effort: str) -> None:
-        self.setting, self.plan, self.effort = setting, plan, read_effort(effort)
+    def __init__(self, setting: Setting, effort: str) -> None:
+        self.setting, self.plan, self.effort = setting, PLANS[effort], read_effort(effort)
         if setting.is_random:
             if setting.whole.threat.norm.counts:
                 raise InputError(

@@ -11,13 +11,13 @@ from brinkline.adapt.explaining import where_output, where_random
 from brinkline.adapt.probes import input_symptom, saturated_share
 from brinkline.attacks.accepted import accepted
 from brinkline.attacks.queries.combined import query_attack
+from brinkline.attacks.smallest_change import PLANS
 from brinkline.core.findings import Finding
 from brinkline.core.judge import Judge
 from brinkline.core.model import Model
 from brinkline.core.problem import Problem
 from brinkline.core.rows import spread
 from brinkline.evaluation.asking import black_box
-from brinkline.evaluation.distance import read_plan
 from brinkline.evaluation.effort import read_effort
 from brinkline.evaluation.masking.audit import Offer, PlainFigure, plain_figure, remaining_signs
 from brinkline.evaluation.masking.gradient_check import gradients_mislead, has_flat_rows
@@ -111,7 +111,7 @@ class _Part:
         """Says whether the gradients failed."""
         if judge.problem.threat.norm.sparse:
             with judge.stage("sparse race"):
-                sparse_race(judge, read_plan(self.name))
+                sparse_race(judge, PLANS[self.name])
             return has_flat_rows(judge) or gradients_mislead(judge)
         lessons = race(judge, self.effort)
         self.rugged |= lessons.rugged
