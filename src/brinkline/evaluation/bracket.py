@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from brinkline.attacks.descent import Scout
-from brinkline.core.judge import NO_ANSWER, Judge
+from brinkline.core.judge import Judge
 from brinkline.evaluation.curve import fooled_at
 from brinkline.evaluation.exact_first import SECONDS, ExactFirst, search_among
 from brinkline.evaluation.masking.adaptive import REASSURING, Adaptive
@@ -77,10 +77,8 @@ class Bracket:
     def fields(self, solved: Solved) -> dict[str, Any]:
         """Those of a `Result`."""
         fields, goal = solved.fields(), solved.setting.whole.goal
-        distance, answer = fields["distance"], fields["clean_answer"]
-        # Where the time ran out, a row stands until it is seen to fall.
-        unseen = ((answer == goal.label) | (answer == NO_ANSWER)).float()
-        clean = solved.column("clean_chance", unseen)
+        distance = fields["distance"]
+        clean = solved.column("clean_chance", solved.presumed_right().float())
         robust = solved.column("robust_chance", clean * distance.isinf())
         # Reaching a target that is the row's own label is no break.
         own_target = goal.wanted.gather(1, goal.label[:, None]).squeeze(1)

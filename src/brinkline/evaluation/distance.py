@@ -11,7 +11,7 @@ from brinkline.attacks.queries.combined import best_queries, query_attack
 from brinkline.attacks.smallest_change import PLANS, smallest_change
 from brinkline.core.errors import InputError
 from brinkline.core.findings import Finding
-from brinkline.core.judge import NO_ANSWER, Judge
+from brinkline.core.judge import Judge
 from brinkline.core.model import Model
 from brinkline.core.rows import indices
 from brinkline.evaluation.asking import black_box
@@ -64,9 +64,7 @@ def distance(
         fields["exact"] = is_exact if exact else None
         unfooled = int((fields["distance"].isinf() & fields["attacked"] & ~is_exact).sum())
         fields["findings"] += _unfooled(unfooled, setting.access)
-        answer = fields["clean_answer"]
-        # A row that the time limit left unseen counts as right.
-        correct = (answer == goal.label) | ((answer == NO_ANSWER) & ~fields["attacked"])
+        correct = solved.presumed_right()
         return Distances(**fields, correct=correct, targets=goal.target if goal.targeted else None)
 
 

@@ -71,6 +71,20 @@ class Solved:
                 whole[self.setting.rows_of(index, self.count)] = part.columns[name].to(whole)
         return whole
 
+    def presumed_right(self) -> Tensor:
+        """Per row, when clean. Where the time ran out, a row stands until it is seen to fall."""
+        label = self.setting.whole.goal.label
+        return (self._answers("clean_answer") == label) | self._unseen()
+
+    def _answers(self, name: str) -> Tensor:
+        return self.column(name, torch.full_like(self.setting.whole.goal.label, NO_ANSWER))
+
+    def _attacked(self) -> Tensor:
+        return self.column("attacked", torch.zeros(len(self.setting.whole), dtype=torch.bool))
+
+    def _unseen(self) -> Tensor:
+        return (self._answers("clean_answer") == NO_ANSWER) & ~self._attacked()
+
     def findings(self) -> list[Finding]:
         """Each part tells the same story in its own figures, and the first to tell it is heard."""
         merged: list[Finding] = []
@@ -84,15 +98,14 @@ class Solved:
         setting, label = self.setting, self.setting.whole.goal.label
         parts = [self.parts[index] for index in sorted(self.parts)]
         distance = self.column("distance", self._row.new_full(label.shape, torch.inf))
-        attacked = self.column("attacked", torch.zeros_like(label, dtype=torch.bool))
+        attacked = self._attacked()
         forward, backward, nans = map(
             sum, zip(self._set_up, *(p.spent for p in parts), strict=True)
         )
         seconds = time.perf_counter() - setting.started + sum(p.seconds for p in self._resumed)
         findings = [*setting.findings, *self.findings()]
         shown = self._rows_to_show(distance)
-        unknown = torch.full_like(label, NO_ANSWER)
-        clean_answer = self.column("clean_answer", unknown)
+        clean_answer = self._answers("clean_answer")
         if not any(finding.kind == mislabelling.KIND for finding in findings):
             classes, reject = setting.logits.reader.classes, setting.options.get("reject")
             findings += mislabelling.near_chance(clean_answer, label, classes, reject)
@@ -105,7 +118,7 @@ class Solved:
             "details": self.details | {"stages": _merged_stages(parts)},
             "attacked": attacked,
             "clean_answer": clean_answer,
-            "answer": self.column("answer", unknown),
+            "answer": self._answers("answer"),
             "shown_rows": shown,
             "shown_clean": setting.layout.restore(setting.part(shown).x.cpu()),
         }
@@ -146,7 +159,7 @@ class Solved:
             rows = sum(len(part.columns["attacked"]) for part in self._resumed)
             findings.append(Finding("resumed", f"{rows:,} rows were kept from an earlier start."))
         if not attacked.all():
-            unseen = int((self.column("clean_answer", -torch.ones(len(attacked))) < 0).sum())
+            unseen = int(self._unseen().sum())
             message = (
                 f"The run is unfinished: the time limit ended it with {int((~attacked).sum()):,} "
                 f"of {len(attacked):,} rows not fully attacked, which count as standing. "
