@@ -17,7 +17,7 @@ from brinkline.evaluation.preparing.setting import open_setting
 from brinkline.evaluation.proving import PLANS, Prover
 from brinkline.proofs.budget import Budget
 from brinkline.proofs.plan import Method, Plan
-from brinkline.proofs.refining import Refiner
+from brinkline.proofs.refining.refiner import Refiner
 
 
 def proofs_alone(model, x, y, eps, norm="linf", strongest=Method.BRANCHING, work=1e11):

@@ -11,15 +11,15 @@ from brinkline.core.norms import EUCLIDEAN, LINF
 from brinkline.core.threat import Threat
 from brinkline.inputs.classifier import Classifier
 from brinkline.inputs.outputs import Form, Reader
-from brinkline.proofs.activations import RELU, TANH
-from brinkline.proofs.bounds import Bounds
+from brinkline.proofs.bounding.bounds import Bounds
+from brinkline.proofs.bounding.reach import Reach
 from brinkline.proofs.budget import Budget
-from brinkline.proofs.climbing import Climber, Pace, tightened
-from brinkline.proofs.dual import MULTIPLIER, Domains
-from brinkline.proofs.forms import Forms
-from brinkline.proofs.network import read_network
-from brinkline.proofs.reach import Reach
-from brinkline.proofs.reduced import reduce
+from brinkline.proofs.graphs.activations import RELU, TANH
+from brinkline.proofs.graphs.forms import Forms
+from brinkline.proofs.reading.network import read_network
+from brinkline.proofs.refining.climbing import Climber, Pace, tightened
+from brinkline.proofs.refining.dual import MULTIPLIER, Domains
+from brinkline.proofs.refining.reduced import reduce
 
 SLACK = 1e-9
 DIFFERENCES = torch.tensor([[1.0, 0, -1], [-1, 1, 0], [0, -1, 1]]).double()
@@ -124,7 +124,7 @@ def test_a_walk_in_float32_gives_slightly_wider_ranges_never_narrower(middle, mo
     _, graph, x, threat, _ = case(middle, LINF, 0)
     second = [node.sources[0] for node in graph.nodes if node.activation][1]
     rough = Bounds(graph, x, Reach.of(threat, x), Budget(), tighten=True).range_of(second)
-    monkeypatch.setattr("brinkline.proofs.bounds._has_true_float32", lambda _: False)
+    monkeypatch.setattr("brinkline.proofs.bounding.bounds._has_true_float32", lambda _: False)
     exact = Bounds(graph, x, Reach.of(threat, x), Budget(), tighten=True).range_of(second)
     is_open = RELU.bends(*exact)
     for widening in (exact[0] - rough[0], rough[1] - exact[1]):

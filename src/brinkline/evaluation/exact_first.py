@@ -8,7 +8,7 @@ from brinkline.core.findings import Finding
 from brinkline.core.judge import Judge
 from brinkline.core.rows import indices
 from brinkline.evaluation.preparing.setting import Setting
-from brinkline.proofs.exact import Exact, exact_solver
+from brinkline.proofs.structured.exact import Exact, exact_solver
 
 SECONDS = {"quick": 1.0, "standard": 10.0, "thorough": 100.0}  # a row, by effort
 _CURVE_SHARE = 0.01  # of those, for each point of the curve

@@ -14,11 +14,11 @@ from brinkline.evaluation.preparing.setting import Setting
 from brinkline.inputs import probes
 from brinkline.inputs.borrowing import on_device
 from brinkline.inputs.classifier import Classifier
+from brinkline.proofs.bounding.reach import Reach
 from brinkline.proofs.budget import Budget, Spent
-from brinkline.proofs.graph import TooLarge, Unprovable
-from brinkline.proofs.network import read_network
+from brinkline.proofs.graphs.graph import TooLarge, Unprovable
 from brinkline.proofs.plan import Method, Plan
-from brinkline.proofs.reach import Reach
+from brinkline.proofs.reading.network import read_network
 from brinkline.proofs.verifier import Verifier
 
 # A processor core does some 2e10 of these products a second.

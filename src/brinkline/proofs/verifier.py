@@ -10,14 +10,14 @@ from torch import Tensor
 from brinkline.core.judge import NO_ANSWER, Judge
 from brinkline.core.problem import Problem
 from brinkline.core.rows import indices
-from brinkline.proofs.bounds import CACHED_VALUES, Bounds
+from brinkline.proofs.bounding.bounds import CACHED_VALUES, Bounds
+from brinkline.proofs.bounding.margins import Margins
+from brinkline.proofs.bounding.reach import Reach
+from brinkline.proofs.bounding.rounding import allowances
 from brinkline.proofs.budget import Budget, Spent
-from brinkline.proofs.margins import Margins
-from brinkline.proofs.network import Network
 from brinkline.proofs.plan import Method, Plan
-from brinkline.proofs.reach import Reach
-from brinkline.proofs.refining import Refiner
-from brinkline.proofs.rounding import allowances
+from brinkline.proofs.reading.network import Network
+from brinkline.proofs.refining.refiner import Refiner
 
 _FORMS_PER_ROW = 16  # rows are bounded together only while each can have so many at once
 

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from brinkline.core.rows import indices
-from brinkline.proofs.activations import RELU
-from brinkline.proofs.climbing import Climber, Pace
-from brinkline.proofs.dual import MULTIPLIER, Domains, Relaxation
-from brinkline.proofs.reduced import Objective
+from brinkline.proofs.graphs.activations import RELU
+from brinkline.proofs.refining.climbing import Climber, Pace
+from brinkline.proofs.refining.dual import MULTIPLIER, Domains, Relaxation
+from brinkline.proofs.refining.reduced import Objective
 
 Refute = Callable[[Tensor], bool]  # shows the judge some changes, one in each column
 

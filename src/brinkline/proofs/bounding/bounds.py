@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+from brinkline.proofs.bounding.reach import Reach
 from brinkline.proofs.budget import Budget
-from brinkline.proofs.forms import Forms, dot, marked_first, sum_error
-from brinkline.proofs.graph import INPUT, Graph, Node
-from brinkline.proofs.maps import Scale
-from brinkline.proofs.reach import Reach
+from brinkline.proofs.graphs.forms import Forms, dot, marked_first, sum_error
+from brinkline.proofs.graphs.graph import INPUT, Graph, Node
+from brinkline.proofs.graphs.maps import Scale
 
 CACHED_VALUES = 1 << 20  # weights carried at once, so that they stay in a processor's cache
 _LEAST_FORMS = 16

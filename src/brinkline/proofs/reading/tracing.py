@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from brinkline.proofs.building import Builder, NoRule, Value
-from brinkline.proofs.graph import Node, Unprovable
-from brinkline.proofs.rules import MOVES, RULES
-from brinkline.proofs.traced import Traced, plain
+from brinkline.proofs.graphs.graph import Node, Unprovable
+from brinkline.proofs.reading.building import Builder, NoRule, Value
+from brinkline.proofs.reading.rules import MOVES, RULES
+from brinkline.proofs.reading.traced import Traced, plain
 
 _WIDE = (torch.float32, torch.float64)
 # What these return does not depend on the input, but the model may write the input into it.

@@ -14,11 +14,11 @@ from brinkline.core.errors import InputError
 from brinkline.core.model import Meter, Model
 from brinkline.inputs.classifier import Classifier
 from brinkline.inputs.outputs import Form, Reader
-from brinkline.proofs.building import Builder, NoRule, Value
-from brinkline.proofs.graph import Graph, Unprovable
-from brinkline.proofs.maps import Pick
-from brinkline.proofs.traced import Traced
-from brinkline.proofs.tracing import Tracer
+from brinkline.proofs.graphs.graph import Graph, Unprovable
+from brinkline.proofs.graphs.maps import Pick
+from brinkline.proofs.reading.building import Builder, NoRule, Value
+from brinkline.proofs.reading.traced import Traced
+from brinkline.proofs.reading.tracing import Tracer
 
 _ONE_OUTPUT = (Form.ONE_LOGIT, Form.ONE_PROBABILITY)
 _AGREEMENT = 5e-3  # of the largest score; TF32 on a GPU is this coarse

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from brinkline.proofs.activations import RELU
-from brinkline.proofs.building import NoRule, Value
-from brinkline.proofs.convolution import Conv
-from brinkline.proofs.forms import Pair, as_image
-from brinkline.proofs.maps import Dense, Scale
+from brinkline.proofs.graphs.activations import RELU
+from brinkline.proofs.graphs.convolution import Conv
+from brinkline.proofs.graphs.forms import Pair, as_image
+from brinkline.proofs.graphs.maps import Dense, Scale
+from brinkline.proofs.reading.building import NoRule, Value
 
 _MOST_RESAMPLED = 4096  # values in one channel
 

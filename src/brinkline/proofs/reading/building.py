@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from brinkline.proofs.activations import Activation
-from brinkline.proofs.convolution import Conv
-from brinkline.proofs.forms import as_image
-from brinkline.proofs.graph import Node, TooLarge
-from brinkline.proofs.maps import Map, Pick, Scale
+from brinkline.proofs.graphs.activations import Activation
+from brinkline.proofs.graphs.convolution import Conv
+from brinkline.proofs.graphs.forms import as_image
+from brinkline.proofs.graphs.graph import Node, TooLarge
+from brinkline.proofs.graphs.maps import Map, Pick, Scale
 
 _PER_NODE = 1 << 32  # a name is its node's number times this, plus its place in the node
 

@@ -6,13 +6,13 @@ from torch import Tensor
 
 from brinkline.core.judge import Judge
 from brinkline.core.rows import indices
-from brinkline.proofs.bounds import Bounds
-from brinkline.proofs.branching import Branching
-from brinkline.proofs.climbing import Climber, Pace, tightened
-from brinkline.proofs.dual import BLEND, Domains
-from brinkline.proofs.margins import Margins
+from brinkline.proofs.bounding.bounds import Bounds
+from brinkline.proofs.bounding.margins import Margins
 from brinkline.proofs.plan import Method
-from brinkline.proofs.reduced import Objective, Reduced, can_reduce, reduce
+from brinkline.proofs.refining.branching import Branching
+from brinkline.proofs.refining.climbing import Climber, Pace, tightened
+from brinkline.proofs.refining.dual import BLEND, Domains
+from brinkline.proofs.refining.reduced import Objective, Reduced, can_reduce, reduce
 
 _SLOPES, _RANGES, _CUTS = Pace(15, 0.4), Pace(8, 0.4), Pace(40, 0.2, 0.4)
 _FEW_UNITS, _MANY_UNITS = 100, 600  # in a layer whose ranges are tightened early, and late

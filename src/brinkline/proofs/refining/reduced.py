@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from brinkline.core.rows import indices
-from brinkline.proofs.activations import RELU, Activation, Line
-from brinkline.proofs.bounds import Bounds
-from brinkline.proofs.forms import Forms
-from brinkline.proofs.matrices import Full, pattern_of
-from brinkline.proofs.reach import Reach
+from brinkline.proofs.bounding.bounds import Bounds
+from brinkline.proofs.bounding.reach import Reach
+from brinkline.proofs.graphs.activations import RELU, Activation, Line
+from brinkline.proofs.graphs.forms import Forms
+from brinkline.proofs.refining.matrices import Full, pattern_of
 
 _MOST_ENTRIES = 1 << 25
 

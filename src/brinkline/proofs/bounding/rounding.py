@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from brinkline.inputs.outputs import Form
-from brinkline.proofs.activations import RELU
-from brinkline.proofs.bounds import Bounds
-from brinkline.proofs.network import Network
+from brinkline.proofs.bounding.bounds import Bounds
+from brinkline.proofs.graphs.activations import RELU
+from brinkline.proofs.reading.network import Network
 
 _UNIT = torch.finfo(torch.float32).eps
 _SAFETY = 8

@@ -12,7 +12,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from brinkline.proofs.reduced import Layer
+from brinkline.proofs.refining.reduced import Layer
 
 _SOFTNESS = 0.02  # of the input's range: so close, both pieces count as holding the plane up
 

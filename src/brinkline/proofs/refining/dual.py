@@ -10,8 +10,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from brinkline.proofs.cuts import Cuts, Planes
-from brinkline.proofs.reduced import Objective, Reduced
+from brinkline.proofs.refining.cuts import Cuts, Planes
+from brinkline.proofs.refining.reduced import Objective, Reduced
 
 SLOPE, BLEND, MULTIPLIER = range(3)
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from brinkline.core.norms import L2, LINF
 from brinkline.core.threat import Threat
-from brinkline.proofs.forms import Forms, dot, sum_error
-from brinkline.proofs.graph import Unprovable
+from brinkline.proofs.graphs.forms import Forms, dot, sum_error
+from brinkline.proofs.graphs.graph import Unprovable
 
 _SPARE = 1 + 1e-9  # the judge lets a point be outside the ball by float64's rounding
 _NEWTON_STEPS = 4

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from brinkline.proofs import pooling
-from brinkline.proofs.activations import RELU, TANH
-from brinkline.proofs.building import Builder, NoRule, Value
-from brinkline.proofs.convolution import Conv
-from brinkline.proofs.forms import as_image
-from brinkline.proofs.maps import Dense
-from brinkline.proofs.pooling import larger, pair
+from brinkline.proofs.graphs.activations import RELU, TANH
+from brinkline.proofs.graphs.convolution import Conv
+from brinkline.proofs.graphs.forms import as_image
+from brinkline.proofs.graphs.maps import Dense
+from brinkline.proofs.reading import pooling
+from brinkline.proofs.reading.building import Builder, NoRule, Value
+from brinkline.proofs.reading.pooling import larger, pair
 
 # Operations that only move values, and fill in none of their own, with the arguments that hold
 # those values. Views need no entry.

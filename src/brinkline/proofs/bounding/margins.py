@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from brinkline.core.rows import Rows
-from brinkline.proofs.bounds import Bounds
-from brinkline.proofs.forms import Forms, marked_first
+from brinkline.proofs.bounding.bounds import Bounds
+from brinkline.proofs.graphs.forms import Forms, marked_first
 
 
 @dataclass

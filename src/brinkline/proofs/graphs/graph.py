@@ -9,9 +9,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from brinkline.proofs.activations import Activation
-from brinkline.proofs.forms import Forms
-from brinkline.proofs.maps import Map
+from brinkline.proofs.graphs.activations import Activation
+from brinkline.proofs.graphs.forms import Forms
+from brinkline.proofs.graphs.maps import Map
 
 INPUT = 0
 _ELEMENTWISE = 40  # touching a value takes about as long as so many products in a matrix

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 if TYPE_CHECKING:
-    from brinkline.proofs.tracing import Tracer
+    from brinkline.proofs.reading.tracing import Tracer
 
 _WAYS_OUT = {"numpy", "tolist", "data_ptr", "untyped_storage", "storage", "__array__", "__dlpack__"}
 

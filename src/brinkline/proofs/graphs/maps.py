@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from brinkline.proofs.forms import Forms
+from brinkline.proofs.graphs.forms import Forms
 
 
 @dataclass(eq=False)

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from brinkline.proofs.budget import Budget
-from brinkline.proofs.cuts import Cuts, Planes
-from brinkline.proofs.dual import MULTIPLIER, Bound, Domains, Relaxation
-from brinkline.proofs.reduced import Objective, Reduced
+from brinkline.proofs.refining.cuts import Cuts, Planes
+from brinkline.proofs.refining.dual import MULTIPLIER, Bound, Domains, Relaxation
+from brinkline.proofs.refining.reduced import Objective, Reduced
 
 _SOFTNESS = 0.2
 # In products: a step's fixed cost for each layer, and its cost for each entry, variable and cut.

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from brinkline.core.rows import indices
 from brinkline.proofs.budget import Spent
-from brinkline.proofs.climbing import Climber, Pace
-from brinkline.proofs.dual import Bound, Domains, Relaxation
-from brinkline.proofs.leaves import Refute, solve_leaf
-from brinkline.proofs.reduced import Objective
+from brinkline.proofs.refining.climbing import Climber, Pace
+from brinkline.proofs.refining.dual import Bound, Domains, Relaxation
+from brinkline.proofs.refining.leaves import Refute, solve_leaf
+from brinkline.proofs.refining.reduced import Objective
 
 _PACE = Pace(10, 0.3, 0.1)
 _BATCH_VALUES, _PARENTS = 1 << 16, (16, 128)

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from brinkline.proofs.forms import Forms, Image, Pair, Window
-from brinkline.proofs.maps import Map, rows_of
+from brinkline.proofs.graphs.forms import Forms, Image, Pair, Window
+from brinkline.proofs.graphs.maps import Map, rows_of
 
 
 @dataclass(eq=False)

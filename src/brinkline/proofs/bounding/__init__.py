@@ -1,0 +1,1 @@
+"""Ranges and margins over many rows, by intervals and CROWN."""
