@@ -68,7 +68,7 @@ class Linf(Norm):
 
 class L2(Norm):
     name = "l2"
-    _MOST_NEWTON_STEPS = 30
+    _MOST_STEPS = 40
 
     def size(self, change: Tensor) -> Tensor:
         size: Tensor = torch.linalg.vector_norm(change.flatten(1), dim=1)
@@ -87,20 +87,24 @@ class L2(Norm):
     def project(self, change: Tensor, radius: Tensor, low: Tensor, high: Tensor) -> Tensor:
         """The answer is clip(t * change) for the largest t <= 1 that fits the ball.
 
-        Its squared size is concave in t squared, so Newton's steps from below never overshoot.
+        Its squared size is concave in t squared, so secant steps from below never overshoot.
         """
-        tiny = torch.finfo(change.dtype).tiny
+        tiny, wanted = torch.finfo(change.dtype).tiny, radius.square()
         shrink = (radius / self.size(change).clamp_min(tiny)).clamp_max(1)
-        for _ in range(self._MOST_NEWTON_STEPS):
-            scaled = change * per_row(shrink, change)
-            clipped = clip(scaled, low, high)
-            spare = radius.square() - self.size(clipped).square()
-            unsettled = (spare > 2e-4 * radius.square()) & (shrink < 1)
+        last_filled = last_share = torch.zeros_like(radius)
+        for _ in range(self._MOST_STEPS):
+            clipped = change * per_row(shrink, change)
+            torch.minimum(torch.maximum(clipped, low, out=clipped), high, out=clipped)
+            filled = self.size(clipped).square()
+            unsettled = (filled < (1 - 2e-4) * wanted) & (shrink < 1)
             if not unsettled.any():
                 break
-            free = self.size(scaled.masked_fill_(scaled != clipped, 0)).square()
-            growth = (1 + spare / free.clamp_min(tiny)).sqrt()
-            shrink = torch.where(unsettled, (shrink * growth).clamp_max(1), shrink)
+            to_go = (wanted - filled) / (filled - last_filled).clamp_min(tiny)
+            growth = torch.where(unsettled, 1 + (1 - last_share) * to_go, 1)
+            shrink = (shrink * growth.sqrt()).clamp_max(1)
+            last_filled, last_share = filled, 1 / growth
+        if (filled > (1 + 8 * torch.finfo(change.dtype).eps) * wanted).any():  # by rounding
+            clipped *= per_row((wanted / filled).nan_to_num(1).clamp_max(1).sqrt(), clipped)
         return clipped
 
     def inside(self, key: Tensor, like: Tensor) -> Tensor:

@@ -222,17 +222,24 @@ class Region(Rows):
         threat, origin = self.threat, self.origin
         if threat.eps is None or threat.norm is LINF:
             return self.clip(point)
+        change, low, high = (p - origin for p in (point, self.lower, self.upper))
+        ones = origin.new_ones(len(origin))
         if threat.norm.counts:
-            change, low, high = (p - origin for p in (point, self.lower, self.upper))
             kept = threat.norm.project(change, self.eps.expand(len(origin)), low, high)
             return torch.where(kept == 0, origin, self.clip(point))
-        change, low, high = (threat.relative(p - origin) for p in (point, self.lower, self.upper))
-        radius = origin.new_ones(len(origin)) * share
-        change = threat.norm.project(change, radius, low.nan_to_num_(), high.nan_to_num_())
+        if threat.eps.numel() == 1 and 1e-12 < threat.eps < 1e12:  # its square stays in range
+            radius = ones * share * self.eps.view(())
+            return threat.norm.project(change, radius, low, high).add_(origin)
+        change, low, high = map(threat.relative, (change, low, high))
+        change = threat.norm.project(change, ones * share, low.nan_to_num_(), high.nan_to_num_())
         return torch.addcmul(origin, change, self.eps)
 
     def steepest(self, gradient: Tensor) -> Tensor:
         return self.threat.steepest(gradient)
+
+    def lowest_along(self, gradient: Tensor) -> Tensor:
+        """The allowed point at which a linear function with this gradient is lowest."""
+        return self.project(torch.add(self.origin, self.steepest(gradient), alpha=-ALL_THE_WAY))
 
     def random_point(self, key: Tensor) -> Tensor:
         change = self.threat.norm.inside(key, self.origin)

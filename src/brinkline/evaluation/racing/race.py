@@ -20,8 +20,9 @@ from brinkline.core.judge import Judge
 from brinkline.core.norms import EUCLIDEAN
 from brinkline.core.rows import indices, lowest_in_group
 from brinkline.evaluation.effort import Effort
-from brinkline.evaluation.racing.field import Field, scout
+from brinkline.evaluation.racing.field import Field
 from brinkline.evaluation.racing.query_check import queries_beat_gradients
+from brinkline.evaluation.racing.scouting import scout
 from brinkline.search.loop import run
 from brinkline.search.rule import Jobs, Rule
 
