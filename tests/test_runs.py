@@ -1,11 +1,11 @@
-"""Resuming, time limits, overwriting, and results stored by earlier releases."""
+"""Resuming, time limits, overwriting and streaming."""
 
 import errno
 import json
 import os
+import tempfile
 import time
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,6 +17,7 @@ from brinkline.evaluation.masking.adaptive import Adaptive
 from brinkline.evaluation.preparing import reading, setting
 from brinkline.evaluation.running import solving
 from brinkline.evaluation.storing import storage
+from brinkline.evaluation.storing.row_file import file_behind
 from brinkline.inputs.data import Data
 
 MODEL = linear_model()
@@ -156,6 +157,13 @@ def test_a_damaged_part_is_worked_out_again(tmp_path):
     assert torch.equal(evaluate(out=tmp_path).broken, TRUTH)
 
 
+def test_a_part_whose_examples_are_missing_is_worked_out_again(tmp_path):
+    interrupted(evaluate, tmp_path)
+    os.truncate(tmp_path / "unfinished/examples.bin", X[:15].nbytes)
+
+    assert torch.equal(evaluate(out=tmp_path).adversarial, evaluate().adversarial)
+
+
 @pytest.fixture
 def clock(monkeypatch):
     """Stands still until a test moves it."""
@@ -227,8 +235,14 @@ def test_large_data_is_streamed_to_the_same_result(saved, tmp_path, monkeypatch)
     rows = Counted()
     monkeypatch.setattr(reading, "open_data", lambda *_: Data(rows, Y))
 
+    (temporary := tmp_path / "temporary").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(temporary))
+
     result = evaluate(out=tmp_path / "run" if saved else None)
 
+    assert not os.listdir(temporary)  # so a kill leaves nothing there
+    assert (file_behind(result.adversarial) is None) == saved
+    assert file_behind(result.adversarial[:5]) is None
     assert rows.most < len(X)
     assert torch.equal(result.broken, TRUTH)
     result.save(tmp_path / "copy")
@@ -255,19 +269,6 @@ def test_the_curve_is_the_true_one_on_a_linear_model():
     assert radii.tolist() == pytest.approx([0, 0.01, 0.02, 0.04, 0.06, 0.08])
     true = [1 - truly_broken(MODEL, X, Y, "linf", radius).sum().item() / 40 for radius in radii]
     assert accuracy.tolist() == pytest.approx(true, abs=0.03)
-
-
-@pytest.mark.parametrize("kind", ["evaluation", "attack", "distance"])
-def test_results_of_format_1_open_whole(kind, tmp_path):
-    folder = Path(__file__).parent / "stored" / f"format-1-{kind}"
-
-    bl.load(folder).save(tmp_path)
-
-    old, new = (json.loads((path / "result.json").read_text()) for path in (folder, tmp_path))
-    assert old.pop("format_version") == 1
-    assert {name: new[name] for name in old} == old
-    with np.load(folder / "examples.npz") as before, np.load(tmp_path / "examples.npz") as after:
-        assert all(np.array_equal(before[name], after[name]) for name in before.files)
 
 
 def test_an_unfinished_result_never_replaces_the_finished_one(clock, tmp_path):

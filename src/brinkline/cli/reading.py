@@ -49,7 +49,9 @@ def in_team(keywords: dict[str, Any]) -> dict[str, Any]:
         return keywords
     if "devices" in keywords:
         raise InputError("torchrun already gives each process a device, so leave out --devices")
-    return keywords | {"devices": "torchrun"}
+    from brinkline.evaluation.running.launching import TORCHRUN_COMMAND
+
+    return keywords | {"devices": TORCHRUN_COMMAND}
 
 
 def best_device(keywords: dict[str, Any]) -> dict[str, Any]:

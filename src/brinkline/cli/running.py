@@ -30,7 +30,7 @@ def run_and_report(call: Callable[..., R], /, *arguments: Any, **keywords: Any) 
         from brinkline.cli.progress import showing_rows
 
         with showing_rows() as progress:
-            keywords = best_device(in_team(keywords)) | {"command": typed_command.get(None)}
+            keywords = in_team(best_device(keywords)) | {"command": typed_command.get(None)}
             result = call(*arguments, progress=progress, **keywords)
         print_summary(result, keywords.get("out"))
     conclude(result, json, fail_under)

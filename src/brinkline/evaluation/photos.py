@@ -1,11 +1,9 @@
 """Attack image files at their own size, and keep each example as a PNG file that still fools."""
 
 import io
-import tempfile
-import weakref
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Any
 
 import torch
@@ -21,10 +19,8 @@ from brinkline.core.judge import Judge
 from brinkline.core.model import Model
 from brinkline.core.rows import indices
 from brinkline.evaluation.preparing.setting import Setting
-from brinkline.evaluation.running.journal import scratch_of
 from brinkline.evaluation.running.solved import Solved
 from brinkline.evaluation.running.solving import Work
-from brinkline.evaluation.storing import image_files, storage
 from brinkline.inputs.images.files import read_header, to_levels, to_png
 from brinkline.inputs.images.framing import Framing
 from brinkline.inputs.images.rows import ImageRows
@@ -41,12 +37,6 @@ class Photos:
         self.setting, self.source, self.work = setting, source, work
         self.row_of = {key: row for row, key in enumerate(setting.whole.key.tolist())}
         self.names = _png_names(setting.described["row_names"])
-        self.scratch: tempfile.TemporaryDirectory[str] | None = None
-        if setting.run.folder is None:
-            self.scratch = tempfile.TemporaryDirectory(prefix="brinkline-")
-            self.folder = Path(self.scratch.name)
-        else:
-            self.folder = scratch_of(setting.run.folder)
         if source.framing is not None:
             _check_framing(source, source.framing, setting)
             message = (
@@ -56,10 +46,14 @@ class Photos:
             setting.findings[:] = [f for f in setting.findings if f.kind != "framing"]
             setting.findings.append(Finding("framing", message))
 
-    def __call__(self, judge: Judge) -> Mapping[str, Tensor] | None:
+    def __call__(self, judge: Judge) -> Mapping[str, Tensor | bytes]:
+        files: dict[str, bytes] = {}
+        return {**self._columns(judge, files), **files}
+
+    def _columns(self, judge: Judge, files: dict[str, bytes]) -> dict[str, Tensor]:
         rows = [self.row_of[key] for key in judge.problem.key.tolist()]
         if (framing := self.source.framing) is None:
-            return self._attack(judge, rows)
+            return self._attack(judge, rows, files)
         judge.submit_clean()
         columns = []
         for place, row in enumerate(rows):
@@ -67,7 +61,7 @@ class Photos:
             x = self.source.at_own_size(row).to(part.x)
             model, surrogate = _through(framing, part.model), _through(framing, part.surrogate)
             own = Judge(replace(part, x=x, model=model, surrogate=surrogate))
-            columns.append(self._attack(own, [row]))
+            columns.append(self._attack(own, [row], files))
             judge.stages += own.stages
             judge.adversarial[place] = framing(own.adversarial)[0]
             judge.distance[place], judge.answer[place] = own.distance[0], own.answer[0]
@@ -78,9 +72,7 @@ class Photos:
         distance = fields["distance"].masked_fill(~fields["attacked"], torch.inf)
         saved = solved.column("saved", torch.full_like(distance, torch.inf))
         rows = indices(saved.isfinite())
-        images = image_files.SavedImages(self.folder, [self.names[row] for row in rows.tolist()])
-        if self.scratch is not None:
-            weakref.finalize(images, self.scratch.cleanup)
+        images = solved.images([self.names[row] for row in rows.tolist()])
         message = f"PNG files that fool the model when read back: {len(rows):,}, under images/."
         if (saved[rows] > distance[rows] * 1.001).any():
             message += f" Rounded to 8 bits, their mean change is {saved[rows].mean():.4g}."
@@ -89,8 +81,8 @@ class Photos:
         notes = [Finding("images", message)] * bool(len(rows) + lost)
         return fields | {"images": images, "findings": fields["findings"] + notes}
 
-    def _attack(self, judge: Judge, rows: list[int]) -> dict[str, Tensor]:
-        columns = dict(self.work(judge) or {})
+    def _attack(self, judge: Judge, rows: list[int], files: dict[str, bytes]) -> dict[str, Tensor]:
+        columns: dict[str, Any] = dict(self.work(judge) or {})
         real = _as_real_images(judge, columns.get("targets"))
         saved = real.distance.masked_fill(judge.distance == 0, torch.inf)
         for place in indices(saved.isfinite()).tolist():
@@ -98,8 +90,7 @@ class Photos:
             content = to_png(judged.round().byte())
             # The judge has seen exactly the values that a reader of the file will get.
             assert (to_levels(Image.open(io.BytesIO(content))) - judged).abs().max() < 1e-3
-            with storage.writing_to(self.folder):
-                image_files.stage(self.folder, {self.names[rows[place]]: content})
+            files[self.names[rows[place]]] = content
         return columns | {"saved": saved}
 
 
@@ -117,8 +108,6 @@ def photos_of(setting: Setting, work: Work, has_gradients: bool) -> Photos | Non
         )
         setting.findings.append(Finding("images", message))
         return None
-    if setting.run.team.store is not None:
-        raise InputError("attack works on image files with one device only; leave out devices=")
     return Photos(setting, source, work)
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from brinkline.core.findings import Finding
 from brinkline.evaluation.storing import storage
 from brinkline.evaluation.storing.record import Cost
+from brinkline.evaluation.storing.writing import writing_to
 
 
 @dataclass(repr=False, eq=False)
@@ -67,10 +68,13 @@ class Stored:
             **({"images": list(self.images)} if self.images else {}),
         }
 
+    def arrays(self) -> dict[str, Tensor]:
+        """What examples.npz holds."""
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
     def save(self, folder: str | PathLike[str], overwrite: bool = False) -> None:
         """The result of a different run is replaced only with `overwrite`."""
-        arrays = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
-        storage.write(folder, self.as_json(), arrays, self.images, self.to_html(), overwrite)
+        storage.write(folder, self.as_json(), self.arrays(), self.images, self.to_html(), overwrite)
 
     # Reports are a layer above results, and are imported only when one is asked for.
 
@@ -101,7 +105,7 @@ class Stored:
         text = FORMATS[name](self)
         if file is not None:
             path = Path(file).expanduser()
-            with storage.writing_to(path.parent):
+            with writing_to(path.parent):
                 path.write_text(text, encoding="utf-8", errors="replace")
         return text
 

@@ -1,11 +1,10 @@
 """Finished parts on disk, so that a run which is stopped can go on.
 
 The folder `unfinished` holds run.json, which says what is being run; examples.bin, the raw array of
-examples; and one file per part, which is written after that part's examples.
+examples; images/, for photos; and one file per part, which is written after that part's examples.
 """
 
 import json
-import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,15 +12,14 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
 from safetensors import SafetensorError
-from torch import Tensor
 
 from brinkline.core.errors import InputError
 from brinkline.core.files import write_whole
 from brinkline.evaluation.running.parts import Part
 from brinkline.evaluation.storing import storage
 from brinkline.evaluation.storing.identity import difference
+from brinkline.evaluation.storing.writing import writing_to
 
 FORMAT_VERSION = 1
 _FOLDER, _RUN, _LOCK = "unfinished", "run.json", ".brinkline.lock"
@@ -42,7 +40,7 @@ class Journal:
         if earlier is None or cause is not None or not self.examples.exists():
             discard_journal(out)
             earlier = {"format_version": FORMAT_VERSION, "parts": parts, "details": details}
-            with storage.writing_to(out):
+            with writing_to(out):
                 self.folder.mkdir(exist_ok=True)
                 write_whole(self.folder / _RUN, json.dumps(earlier).encode())
                 self.examples.touch()
@@ -70,25 +68,12 @@ class Journal:
         return storage.read_versioned(self.folder / _RUN, (FORMAT_VERSION,))
 
 
-def write_rows(file: Path, first: int, rows: Tensor) -> None:
-    with storage.writing_to(file.parent), file.open("r+b") as stream:
-        stream.seek(first * rows[0].nbytes)
-        stream.write(rows.contiguous().numpy().data)
-        stream.flush()
-        os.fsync(stream.fileno())
-
-
-def scratch_of(out: Path) -> Path:
-    """For files of the work's own, which last as long as the journal."""
-    return out / _FOLDER
-
-
 def discard_journal(out: Path) -> None:
     folder = out / _FOLDER
     if not (folder / _RUN).exists():
         return
     # Parts would be wrong without their examples, and what is left without run.json is not ours.
-    with storage.writing_to(folder):
+    with writing_to(folder):
         for entry in (*folder.glob("part-*"), *folder.iterdir()):
             if entry.is_dir():
                 shutil.rmtree(entry)
@@ -103,9 +88,11 @@ def claimed_folder(out: str | PathLike[str] | None) -> Iterator[Path | None]:
     if out is None:
         yield None
         return
+    from filelock import FileLock, Timeout  # slow to import
+
     folder = storage.prepare(out)
-    lock = FileLock(folder / _LOCK, blocking=False)
-    with storage.writing_to(folder):
+    lock = FileLock(folder / _LOCK, timeout=0)
+    with writing_to(folder):
         try:
             lock.acquire()
         except Timeout:

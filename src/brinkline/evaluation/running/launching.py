@@ -5,23 +5,26 @@ import os
 import pickle
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import distributed
 
 from brinkline.core.errors import InputError
+from brinkline.evaluation.running import torchrun
 from brinkline.evaluation.running.team import Team
 from brinkline.inputs.arguments import read_device
 
-TORCHRUN = "torchrun"  # as `devices`: this process is one of several that run the same command
+# As `devices`: every rank makes this call. Each returns the result; or, for a command, the first
+# does, and the others exit.
+TORCHRUN, TORCHRUN_COMMAND = "torchrun", "torchrun command"
 _LOOPBACK = "127.0.0.1"
 _MOST_DEVICES = 256
-_joined: ContextVar[Team] = ContextVar("team")
 
 
 @contextmanager
@@ -30,20 +33,25 @@ def launched_team(
 ) -> Iterator[Team]:
     """Sets this process's own device in `options`. The other processes make the same call."""
     if devices is None:
-        yield _joined.get(Team())
+        yield Team()
         return
-    if options.get("queries") is not None:
-        raise InputError("a budget of queries cannot be shared among processes; use one device")
     with ExitStack() as running:
-        if isinstance(devices, str) and devices == TORCHRUN:
-            team = _join_torchrun(options)
+        if isinstance(devices, Team):
+            team = devices
+        elif isinstance(devices, str) and devices in (TORCHRUN, TORCHRUN_COMMAND):
+            team = torchrun.join(all_return=devices == TORCHRUN)
+            if str(options.get("device")) == "cuda" and torch.cuda.is_available():
+                options["device"] = torchrun.own_gpu(torch.cuda.device_count())
         else:
             team = _start_workers(call, arguments, options, _read_devices(devices), running)
-        # The store goes away with the leader, who may finish without a worker's last part.
-        with suppress(*(() if team.leads else (distributed.DistError,))):
-            yield team
-        if not team.leads:
-            raise SystemExit(0)
+        if (device := read_device(options.get("device"))) is not None and device.type == "cuda":
+            running.enter_context(torch.cuda.device(device))  # for a model that just says "cuda"
+        try:
+            yield replace(team, has_budget=options.get("queries") is not None)
+        except distributed.DistError:
+            if team.leads or team.readers:
+                raise
+            raise SystemExit(0) from None  # the store went away with the leader
 
 
 def _read_devices(devices: Any) -> list[str]:
@@ -52,15 +60,6 @@ def _read_devices(devices: Any) -> list[str]:
         raise InputError(f"devices is a list such as 0,1 (GPUs) or cpu,cpu, not {devices!r}")
     names = [f"cuda:{name}" if str(name).isdigit() else str(name).lower() for name in names]
     return [str(read_device(name)) for name in names]
-
-
-def _join_torchrun(options: dict[str, Any]) -> Team:
-    store, rank, _ = next(distributed.rendezvous("env://"))
-    if options.get("device") in (None, "cuda") and torch.cuda.is_available():
-        options["device"] = f"cuda:{int(os.environ['LOCAL_RANK']) % torch.cuda.device_count()}"
-    # The store outlives a restart of the workers.
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    return Team(distributed.PrefixStore(f"brinkline {attempt}", store), leads=rank == 0)
 
 
 def _start_workers(
@@ -93,7 +92,8 @@ def _start_workers(
     context = multiprocessing.get_context("spawn")
     for device in devices[1:]:
         inbox, outbox = context.Pipe(duplex=False)
-        worker = context.Process(target=_serve, args=(inbox, device, threads, port), daemon=True)
+        # Not a daemon, which may start no processes of its own, as a DataLoader does.
+        worker = context.Process(target=_serve, args=(inbox, device, threads, port))
         worker.start()
         inbox.close()
         running.callback(worker.join)
@@ -113,10 +113,12 @@ def _serve(inbox: Any, device: str, threads: int, port: int) -> None:
     threading.Thread(target=_end_with_leader, daemon=True).start()
     torch.set_num_threads(threads)
     call, arguments, options = pickle.loads(inbox.recv_bytes())
-    _joined.set(Team(distributed.TCPStore(_LOOPBACK, port), leads=False))
-    # The leader meets the same bad input, and reports it.
-    with suppress(InputError, distributed.DistError):
-        call(*arguments, **options | {"device": device})
+    team = Team(distributed.TCPStore(_LOOPBACK, port), leads=False)
+    try:
+        call(*arguments, **options | {"device": device, "devices": team})
+    except InputError as error:
+        if team.await_plan():  # or else the leader has met the same bad input, and reports it
+            print(f"The worker on {device} takes no part: {error}", file=sys.stderr)
 
 
 def _end_with_leader() -> None:

@@ -1,16 +1,14 @@
 """The outcome of one part of the rows, in a form that a file or another process can take."""
 
-import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 
-import safetensors.torch
-import torch
 from torch import Tensor
 
 from brinkline.core.findings import Finding
 from brinkline.core.judge import NO_ANSWER
+from brinkline.evaluation.running.messages import pack, unpack
 
-_NOTES, _EXAMPLES = "notes", "adversarial"
+_EXAMPLES = "adversarial"
 
 
 @dataclass
@@ -21,6 +19,7 @@ class Part:
     stages: list[tuple[str, int, int, float]]
     spent: tuple[int, int, int]  # forward passes, backward passes, outputs that were NaN
     seconds: float
+    images: dict[str, bytes] = field(default_factory=dict)  # empty once the run has put them away
 
     @property
     def finished(self) -> bool:
@@ -36,15 +35,11 @@ class Part:
 
     def to_bytes(self) -> bytes:
         notes = [[asdict(found) for found in self.findings], self.stages, self.spent, self.seconds]
-        text = torch.frombuffer(bytearray(json.dumps(notes).encode()), dtype=torch.uint8)
-        tensors = {name: column.clone() for name, column in self.columns.items()} | {_NOTES: text}
-        if self.examples is not None:
-            tensors[_EXAMPLES] = self.examples.contiguous()
-        return safetensors.torch.save(tensors)
+        examples = {} if self.examples is None else {_EXAMPLES: self.examples}
+        return pack(notes, self.columns | examples, self.images)
 
     @classmethod
     def from_bytes(cls, content: bytes) -> "Part":
-        tensors = safetensors.torch.load(content)
-        findings, stages, spent, seconds = json.loads(tensors.pop(_NOTES).numpy().tobytes())
-        examples = tensors.pop(_EXAMPLES, None)
-        return cls(examples, tensors, [Finding(**f) for f in findings], stages, spent, seconds)
+        (found, stages, spent, seconds), columns, images = unpack(content)
+        examples, findings = columns.pop(_EXAMPLES, None), [Finding(**one) for one in found]
+        return cls(examples, columns, findings, stages, spent, seconds, images)

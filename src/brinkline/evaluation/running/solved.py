@@ -1,10 +1,9 @@
 """A run's parts, gathered into the fields of a result."""
 
 import operator
-import tempfile
 import time
-import weakref
-from pathlib import Path
+from collections.abc import Collection, Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -14,10 +13,12 @@ from brinkline.core.findings import Finding
 from brinkline.core.judge import NO_ANSWER
 from brinkline.core.rows import indices, spread
 from brinkline.evaluation.preparing.setting import Setting
-from brinkline.evaluation.running.journal import Journal, write_rows
+from brinkline.evaluation.running.journal import Journal
 from brinkline.evaluation.running.parts import Part
-from brinkline.evaluation.storing import storage
+from brinkline.evaluation.storing import image_files
 from brinkline.evaluation.storing.record import Cost, nan_findings, spent_on
+from brinkline.evaluation.storing.row_file import RowFile
+from brinkline.evaluation.storing.writing import writing_to
 from brinkline.inputs import mislabelling
 
 _SHOWN_ROWS, _SHOWN_VALUES = 24, 1 << 22
@@ -28,18 +29,19 @@ class Solved:
         self, setting: Setting, details: dict[str, Any], count: int, journal: Journal | None
     ) -> None:
         self.setting, self.details, self.count, self.journal = setting, details, count, journal
-        self.parts = {} if journal is None else journal.finished_parts()
-        self._resumed = list(self.parts.values())
         self._set_up = spent_on(setting.whole.model.meter)
         self._row = setting.layout.restore(torch.empty_like(setting.whole.x[:1]))[0]
-        self._scratch: tempfile.TemporaryDirectory[str] | None = None
-        self._file = None if journal is None else journal.examples
-        if self._file is None and setting.is_streamed:
-            self._scratch = tempfile.TemporaryDirectory(prefix="brinkline-")
-            self._file = Path(self._scratch.name, "examples.bin")
-            self._file.touch()
-        self._shape = (len(setting.whole), *self._row.shape)
-        self._held = self._row.new_empty(self._shape) if self._file is None else None
+        rows, self.parts = len(setting.whole), dict[int, Part]()
+        self._file = RowFile(None, self._row, rows) if setting.is_streamed and not journal else None
+        if journal is not None:
+            self._file = RowFile(journal.examples, self._row, rows)
+            reached = self._file.rows_reached()  # a copy of the folder may have been cut short
+            kept = journal.finished_parts().items()
+            self.parts = {i: part for i, part in kept if setting.rows_of(i, count)[-1] < reached}
+        self._resumed = list(self.parts.values())
+        self._held = None if setting.is_streamed else self._row.new_empty(rows, *self._row.shape)
+        if self._held is not None and self._file is not None and self._resumed:
+            self._held.copy_(self._file.mapped())
         self._report()
 
     def open_parts(self) -> list[int]:
@@ -57,7 +59,8 @@ class Solved:
             part.spent = forward, backward, nans
         assert part.examples is not None
         self._write(index, part.examples)
-        part.examples = None
+        self._keep_images(part.images)
+        part.examples, part.images = None, {}
         if self.journal is not None and part.finished:
             self.journal.add(index, part)
         self.parts[index] = part
@@ -127,21 +130,35 @@ class Solved:
         first = int(self.setting.rows_of(index, self.count)[0])
         if self._held is not None:
             self._held[first : first + len(examples)] = examples
-        elif self._file is not None:
-            write_rows(self._file, first, examples)
+        if self._file is not None:
+            self._file.write(first, examples)
 
     def examples(self) -> Tensor:
         setting = self.setting
-        for index in () if setting.is_streamed else set(range(self.count)) - self.parts.keys():
-            clean = setting.part(setting.rows_of(index, self.count)).x
-            self._write(index, setting.layout.restore(clean.cpu()))
-        if self._held is not None:
-            return self._held
-        assert self._file is not None
-        mapped = storage.mapped(self._file, self._shape, self._row.dtype)
-        if self._scratch is not None:
-            weakref.finalize(mapped.untyped_storage(), self._scratch.cleanup)
-        return mapped if setting.is_streamed else mapped.clone()
+        if self._held is None:
+            assert self._file is not None
+            return self._file.mapped()
+        for index in set(range(self.count)) - self.parts.keys():
+            rows = setting.rows_of(index, self.count)
+            self._held[rows] = setting.layout.restore(setting.part(rows).x.cpu())
+        return self._held
+
+    def images(self, names: Collection[str]) -> Mapping[str, bytes]:
+        """Those of the files that the work returned."""
+        if self.journal is None:
+            return self._spool.images(names)
+        return image_files.saved_images(self.journal.folder, names)
+
+    def _keep_images(self, images: Mapping[str, bytes]) -> None:
+        if self.journal is not None:
+            with writing_to(self.journal.folder):
+                image_files.stage(self.journal.folder, images)
+        elif images:
+            self._spool.add(images)
+
+    @cached_property
+    def _spool(self) -> image_files.Spool:
+        return image_files.Spool()
 
     def _rows_to_show(self, distance: Tensor) -> Tensor:
         """Rows with an example, from all over the data; failing those, any. A table keeps all."""

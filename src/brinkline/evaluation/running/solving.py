@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from brinkline.adapt.wary import WaryJudge
 from brinkline.core.errors import InputError
@@ -18,15 +18,15 @@ from brinkline.evaluation.preparing.setting import Setting
 from brinkline.evaluation.running.journal import Journal
 from brinkline.evaluation.running.parts import Part
 from brinkline.evaluation.running.solved import Solved
-from brinkline.evaluation.running.team import Plan
+from brinkline.evaluation.running.team import Dismissed, Plan
 from brinkline.evaluation.storing import storage
 from brinkline.evaluation.storing.record import run_details, spent_on
 from brinkline.inputs.borrowing import own_process_state
 from brinkline.inputs.probes import is_remote
 
-# Handles one part, and keeps no state for the next. It may return columns, with an entry per row,
-# and add to the setting's findings.
-Work = Callable[[Judge], Mapping[str, Tensor] | None]
+# Handles one part, and keeps no state for the next. It may add to the setting's findings, and
+# return columns, with an entry per row, and image files, as bytes under their names.
+Work = Callable[[Judge], Mapping[str, Tensor | bytes] | None]
 
 _GRACE = 3.0  # seconds past a time limit, for classifying the rows that were not reached
 
@@ -34,17 +34,11 @@ _GRACE = 3.0  # seconds past a time limit, for classifying the rows that were no
 def solve(setting: Setting, work: Work, **choices: Any) -> Solved:
     """`choices` are the call's own settings, which tell this run from others."""
     run, details = setting.run, run_details(setting, choices)
-    if run.team.store is not None and is_remote(setting.network):
-        raise InputError("a remote model's rate limit cannot be shared among processes")
+    if run.team.store is not None:
+        _check_shareable(setting)
     if not run.team.leads:
-        plan = run.team.await_plan(details)
-        setting.whole.model.meter.deadline = run.deadline  # torchrun waits for every process
-        for index in run.team.claims(plan):
-            part = _solve_part(setting, work, setting.rows_of(index, plan.parts))
-            run.team.send(index, part)
-            if not part.finished:
-                break
-        raise SystemExit(0)
+        _follow(setting, work, details)
+        raise Dismissed
     parts, journal = setting.parts, None
     if run.folder is not None:
         storage.check_same_run(run.folder, details, run.overwrite)
@@ -53,6 +47,29 @@ def solve(setting: Setting, work: Work, **choices: Any) -> Solved:
     solved = Solved(setting, details, parts, journal)
     _Leader(setting, work, solved).lead(Plan(details, parts, solved.open_parts()))
     return solved
+
+
+def _check_shareable(setting: Setting) -> None:
+    """Each process makes its own probes, and a part may be worked twice."""
+    network = setting.network
+    if is_remote(network):
+        raise InputError("a remote model's rate limit cannot be shared among processes")
+    is_local = isinstance(network, nn.Module) or hasattr(network, "fingerprint")
+    if setting.run.team.has_budget and not is_local:
+        raise InputError(
+            "a function may pay for its queries, and several processes could exceed their "
+            "budget; use one device"
+        )
+
+
+def _follow(setting: Setting, work: Work, details: dict[str, Any]) -> None:
+    def solve_part(index: int, parts: int) -> Part:
+        return _solve_part(setting, work, setting.rows_of(index, parts))
+
+    def cut_short() -> None:
+        setting.whole.model.meter.deadline = -math.inf
+
+    setting.run.team.work(details, solve_part, cut_short)
 
 
 class _Leader:
@@ -64,7 +81,6 @@ class _Leader:
 
     def lead(self, plan: Plan) -> None:
         team, deadline = self.setting.run.team, self.setting.run.deadline
-        team.announce(plan)
         try:
             with team.receiving(plan, self._take):
                 for index in team.claims(plan):
@@ -106,16 +122,16 @@ def _classify(judge: Judge) -> None:
 def _solve_part(setting: Setting, work: Work, rows: Tensor) -> Part:
     started, problem, known = time.perf_counter(), setting.part(rows), len(setting.findings)
     judge = WaryJudge(problem, setting.single_draw) if setting.is_random else Judge(problem)
-    before, columns = spent_on(problem.model.meter), None
+    before, made = spent_on(problem.model.meter), None
     # A random model's draws must not depend on which parts this process had before.
     with own_process_state(setting.options.get("seed", 0) + int(rows[0])), suppress(OutOfTime):
-        columns = work(judge) or {}
+        made = work(judge) or {}
     columns = {
         "distance": judge.distance,
         "clean_answer": judge.clean_answer,
         "answer": judge.answer,
-        "attacked": torch.full_like(judge.success, columns is not None),
-        **(columns or {}),
+        "attacked": torch.full_like(judge.success, made is not None),
+        **{name: one for name, one in (made or {}).items() if isinstance(one, Tensor)},
     }
     findings = setting.findings[known:]
     del setting.findings[known:]
@@ -129,4 +145,5 @@ def _solve_part(setting: Setting, work: Work, rows: Tensor) -> Part:
         judge.stages,
         (forward, backward, nans),
         time.perf_counter() - started,
+        {name: one for name, one in (made or {}).items() if isinstance(one, bytes)},
     )

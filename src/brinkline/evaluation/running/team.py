@@ -2,10 +2,10 @@
 
 The leader owns the result. Every process claims the next open part when it is free. Once all are
 claimed, the leader starts on those that have not come back, so a lost worker costs only time.
+A process group could not do that: each of its operations needs every process alive.
 """
 
 import json
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -13,14 +13,16 @@ from itertools import count
 from typing import TYPE_CHECKING, Any
 
 from brinkline.core.errors import InputError
+from brinkline.evaluation.running import messages
 from brinkline.evaluation.running.parts import Part
 from brinkline.evaluation.storing.identity import difference
 
 if TYPE_CHECKING:
     from torch.distributed import Store
 
-_PIECE_BYTES = 4 << 20  # the store refuses values over 8 MiB
-_PAUSE = 0.05
+
+class Dismissed(BaseException):
+    """A worker's share of a call is over. Only the leader goes on to build the result."""
 
 
 @dataclass(frozen=True)
@@ -32,21 +34,10 @@ class Plan:
 
 @dataclass(frozen=True)
 class Team:
-    store: "Store | None" = None  # None for a process on its own
+    store: "Store | None" = None  # None for a process on its own. Its keys are of one call only
     leads: bool = True
-
-    def announce(self, plan: Plan) -> None:
-        if self.store is not None:
-            self._put("plan", json.dumps(vars(plan)).encode())
-
-    def await_plan(self, details: dict[str, Any]) -> Plan:
-        assert self.store is not None
-        while not self.store.check(["plan"]):
-            threading.Event().wait(_PAUSE)
-        plan = Plan(**json.loads(self._get("plan")))
-        if cause := difference(plan.details, details):
-            raise InputError(f"this worker's run differs from the first one's in {cause}")
-        return plan
+    readers: int = 0  # the workers that return the result too. If none do, they exit
+    has_budget: bool = False  # the user limited the queries
 
     def claims(self, plan: Plan) -> Iterator[int]:
         store = self.store
@@ -56,61 +47,95 @@ class Team:
                 return
             yield plan.open_parts[turn]
 
-    def send(self, index: int, part: Part) -> None:
-        self._put(f"part {index}", part.to_bytes())
+    @contextmanager
+    def taking_part(self) -> Iterator[None]:
+        """Around a process's whole call, so that no other waits for it once it has ended."""
+        try:
+            yield
+        except BaseException as error:
+            with suppress(RuntimeError):  # the store's own failure may be the error
+                self._leave("failed", ascii(error))
+            raise
+        self._leave("done", "yes")
+
+    def _leave(self, ending: str, cause: str) -> None:
+        if self.store is None:
+            return
+        if self.leads:
+            self.store.set(ending, cause)
+        elif self.store.add("left", 1) == self.readers:
+            self.store.set("all have left", "yes")
+
+    # The leader's side
 
     @contextmanager
     def receiving(self, plan: Plan, take: Callable[[int, Part], None]) -> Iterator[None]:
-        """Hands the workers' parts to `take` as they come, from a thread of its own."""
+        """Sets the workers going, and hands their parts to `take` from a thread of its own."""
         if self.store is None:
             yield
             return
-        team, stop = Team(self.store.clone()), threading.Event()
-        failures: list[Exception] = []
+        taken: list[bytes] = []
 
-        def receive() -> None:
-            try:
-                for turn in count():
-                    while not team._has(f"sent {turn}"):
-                        if stop.wait(_PAUSE):
-                            return
-                    key = team._read(f"sent {turn}").decode()
-                    if key != "plan":
-                        take(int(key.split()[1]), Part.from_bytes(team._get(key, remove=True)))
-            except Exception as error:
-                failures.append(error)
+        def receive(store: "Store") -> None:
+            for index in store.get("sent").split()[1 + len(taken) :]:
+                key = f"part {int(index)}"
+                take(int(index), Part.from_bytes(messages.get(store, key)))
+                messages.remove(store, key)
+                taken.append(index)
 
-        thread = threading.Thread(target=receive, daemon=True)
-        thread.start()
-        try:
+        self.store.set("sent", "parts")
+        messages.put(self.store, "plan", json.dumps(vars(plan)).encode())
+        with messages.polling(self.store, receive):
             yield
-        finally:
-            stop.set()
-            thread.join()
-            with suppress(RuntimeError):
-                self.store.add("claimed", plan.parts)
-        if failures:
-            raise failures[0]
+        self.store.set("enough", "yes")
 
-    def _has(self, key: str) -> bool:
-        return self.store is not None and self.store.check([key])
-
-    def _read(self, key: str) -> bytes:
+    def share(self, result: bytes) -> None:
+        """Waits until it is read, since the store may live in this process."""
         assert self.store is not None
-        return self.store.get(key)
+        messages.put(self.store, "result", result)
+        messages.first_of(self.store, "all have left")
+        messages.remove(self.store, "result")
 
-    def _put(self, key: str, content: bytes) -> None:
-        assert self.store is not None
-        starts = range(0, len(content), _PIECE_BYTES)
-        for piece, start in enumerate(starts):
-            self.store.set(f"{key}/{piece}", content[start : start + _PIECE_BYTES])  # type: ignore[arg-type]
-        self.store.set(key, str(len(starts)))
-        self.store.set(f"sent {self.store.add('sent', 1) - 1}", key)
+    # A worker's side
 
-    def _get(self, key: str, remove: bool = False) -> bytes:
+    def await_plan(self) -> Plan | None:
+        """None if the leader ended without one."""
         assert self.store is not None
-        names = [f"{key}/{piece}" for piece in range(int(self._read(key)))]
-        content = b"".join(map(self._read, names))
-        for name in names if remove else ():
-            self.store.delete_key(name)
-        return content
+        if messages.first_of(self.store, "plan", "result", "done", "failed") != "plan":
+            return None
+        return Plan(**json.loads(messages.get(self.store, "plan")))
+
+    def work(
+        self,
+        details: dict[str, Any],
+        solve_part: Callable[[int, int], Part],
+        cut_short: Callable[[], None],
+    ) -> None:
+        """`solve_part` takes an index and the number of parts. `cut_short` ends it early."""
+        assert self.store is not None
+        if (plan := self.await_plan()) is None:
+            return
+        if cause := difference(plan.details, details):
+            raise InputError(f"this worker's run differs from the first one's in {cause}")
+
+        def watch(store: "Store") -> None:
+            if store.check(["enough"]) or store.check(["failed"]):
+                cut_short()
+
+        with messages.polling(self.store, watch):
+            for index in self.claims(plan):
+                part = solve_part(index, plan.parts)
+                if not part.finished:
+                    return
+                messages.put(self.store, f"part {index}", part.to_bytes())
+                self.store.append("sent", f" {index}")
+
+    def await_result(self) -> bytes:
+        """A worker stays to the end: torchrun gives up on a machine that outlasts the others."""
+        assert self.store is not None
+        ending = messages.first_of(self.store, "result", "done", "failed")
+        if not self.readers:
+            raise SystemExit(0)
+        if ending == "failed":
+            raise InputError(f"the first process failed: {self.store.get(ending).decode()}")
+        return messages.get(self.store, "result")

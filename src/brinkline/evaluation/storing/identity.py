@@ -78,6 +78,8 @@ def difference(earlier: dict[str, Any], now: dict[str, Any]) -> str | None:
         if old.get(name) != new.get(name)
     ]
     old, new = earlier["fingerprints"], now["fingerprints"]
+    if earlier["versions"] != now["versions"]:  # a loader's layers get new names in new versions
+        old = old | {"structure": new.get("structure")}
     differing = [words for name, words in _FINGERPRINTS.items() if old.get(name) != new.get(name)]
     if not differing and not _same_outputs(old.get("outputs"), new.get("outputs")):
         differing = ["the model's outputs"]

@@ -1,14 +1,11 @@
 """A result's folder: result.json for figures, examples.npz for everything per row, and its page."""
 
 import json
-import math
 import os
-import shutil
 import struct
 import tempfile
 import zipfile
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import IO, Any
@@ -18,22 +15,17 @@ import torch
 from torch import Tensor
 
 from brinkline.core.errors import InputError
+from brinkline.core.files import write_whole
 from brinkline.evaluation.storing import image_files
 from brinkline.evaluation.storing.identity import difference
+from brinkline.evaluation.storing.row_file import file_behind
+from brinkline.evaluation.storing.writing import writing_to
 
 FORMAT_VERSION = 2
 _READABLE = (1, FORMAT_VERSION)  # 2 only adds entries
 _SUMMARY, _ARRAYS, PAGE = "result.json", "examples.npz", "report.html"
 STAGING = ".brinkline-saving-"  # starts the name of a folder that a result is written in first
 _MAPPED_BYTES = 1 << 28  # a larger array is read as it is used
-
-
-@contextmanager
-def writing_to(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(f"cannot write to the folder {folder}: {error.strerror}") from error
 
 
 def prepare(folder: str | PathLike[str]) -> Path:
@@ -85,7 +77,7 @@ def write(
                     _write_array(member, tensor)
         Path(scratch, _SUMMARY).write_text(text + "\n", encoding="utf-8")
         image_files.stage(Path(scratch), images)
-        _stage_page(scratch, page)
+        Path(scratch, PAGE).write_bytes(_encoded(page))
         for name in (_ARRAYS, PAGE):  # so that no kill leaves them beside another run's figures
             (path / name).unlink(missing_ok=True)
         for name in (_SUMMARY, _ARRAYS, PAGE):
@@ -94,18 +86,22 @@ def write(
 
 
 def write_page(folder: Path, page: str) -> None:
-    with writing_to(folder), tempfile.TemporaryDirectory(dir=folder) as scratch:
-        os.replace(_stage_page(scratch, page), folder / PAGE)
+    write_whole(folder / PAGE, _encoded(page))
 
 
-def _stage_page(scratch: str, page: str) -> Path:
-    # A file name that is not valid Unicode must not cost the result.
-    Path(scratch, PAGE).write_text(page, encoding="utf-8", errors="replace")
-    return Path(scratch, PAGE)
+def _encoded(page: str) -> bytes:
+    """A file name that is not valid Unicode must not cost the result."""
+    return page.encode(errors="replace")
 
 
 def holds_result(folder: str | PathLike[str]) -> bool:
     return os.path.exists(Path(folder, _SUMMARY).expanduser())
+
+
+def holds_finished_result(folder: Path) -> bool:
+    """A kill while one was saved may have left its figures without its examples."""
+    is_whole = holds_result(folder) and (folder / _ARRAYS).exists()
+    return is_whole and bool(read_versioned(folder / _SUMMARY, _READABLE).get("finished", True))
 
 
 def read(folder: str | PathLike[str]) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -136,25 +132,13 @@ def read_versioned(file: Path, versions: Collection[int]) -> dict[str, Any]:
     return dict(content)
 
 
-def mapped(file: Path, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """A raw file as a tensor, which takes memory only where it is used."""
-    return torch.from_file(str(file), shared=True, size=math.prod(shape), dtype=dtype).view(shape)
-
-
-def backing_file(tensor: Tensor) -> Path | None:
-    name = tensor.untyped_storage().filename
-    return Path(name) if name and os.path.getsize(name) == tensor.nbytes else None
-
-
 def _write_array(member: IO[bytes], tensor: Tensor) -> None:
-    array, file = tensor.numpy(), backing_file(tensor)
+    array, file = tensor.numpy(), file_behind(tensor)
     if file is None:
         np.lib.format.write_array(member, array, allow_pickle=False)
         return
-    # Reading through the map would bring every row into memory.
     np.lib.format.write_array_header_1_0(member, np.lib.format.header_data_from_array_1_0(array))
-    with file.open("rb") as rows:
-        shutil.copyfileobj(rows, member, 1 << 24)
+    file.copy_to(member)
 
 
 def _read_array(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Any:
