@@ -1,5 +1,6 @@
 """Stored models answer as the module they were made from, and run no code unless trusted."""
 
+import collections
 import io
 import json
 import pickle
@@ -18,8 +19,8 @@ from onnx import TensorProto, helper, numpy_helper
 from torch import nn
 
 import brinkline as bl
-from brinkline.inputs.formats import onnx_ops
 from brinkline.inputs.formats.batches import InBatches
+from brinkline.inputs.formats.onnx.operators import OPERATORS
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 
@@ -28,6 +29,8 @@ LINEAR = linear_model()
 X, Y = rows_for(LINEAR, rows=13)
 TRUTH = truly_broken(LINEAR, X, Y, "linf", EPS)
 IMAGES, _ = rows_for(small_cnn(), rows=5, shape=(3, 8, 8))
+KERNEL, SCALES = np.ones((3, 3, 3, 3), "f"), np.array([1, 1, 0.6, 1.5], "f")
+CEILED = {"strides": [2, 3], "ceil_mode": 1}
 
 
 class Varied(nn.Module):
@@ -154,6 +157,18 @@ def test_a_graph_that_cannot_take_other_batches_is_fed_its_own(tmp_path):
         ("ReduceMax", {"axes": [2], "keepdims": 0}, [], 13),
         ("Clip", {"min": 0.1, "max": 0.5}, [], 10),
         ("LRN", {"size": 3, "alpha": 0.5}, [], 18),
+        ("AveragePool", {"kernel_shape": [2, 2], "dilations": [2, 3], "ceil_mode": 1}, [], 19),
+        ("MaxPool", {"kernel_shape": [3, 3], "pads": [2, 0, 2, 2], **CEILED}, [], 18),
+        ("AveragePool", {"kernel_shape": [3, 3], "pads": [1, 0, 0, 2], **CEILED}, [], 18),
+        ("ConvTranspose", {"auto_pad": "SAME_UPPER", "strides": [2, 2]}, [KERNEL], 18),
+        ("ConvTranspose", {"pads": [0, 1, 2, 0]}, [KERNEL, np.ones(3, "f")], 18),
+        ("Resize", {"mode": "linear"}, [SCALES], 10),
+        ("Resize", {"nearest_mode": "ceil"}, [SCALES[:0], SCALES], 13),
+        ("Resize", {"mode": "cubic", "antialias": 1}, [SCALES[:0], SCALES], 18),
+        ("Upsample", {"scales": [1.0, 1.0, 2.0, 1.5]}, [], 7),
+        ("ReduceSumSquare", {"noop_with_empty_axes": 1}, [], 18),
+        ("SpaceToDepth", {"blocksize": 2}, [], 18),
+        ("LayerNormalization", {"axis": 2, "stash_type": 1}, [np.arange(8, dtype="f")], 17),
     ],
 )
 def test_an_operator_agrees_with_onnxruntime(tmp_path, kind, attributes, constants, opset):
@@ -166,9 +181,9 @@ def test_an_operator_agrees_with_onnxruntime(tmp_path, kind, attributes, constan
 
 @pytest.mark.parametrize(("translation", "cause"), [(None, "Abs has no"), (F.tanh, "differ from")])
 def test_a_bad_conversion_falls_back_to_queries(tmp_path, monkeypatch, translation, cause):
-    monkeypatch.delitem(onnx_ops.OPERATORS, "Abs")
+    monkeypatch.delitem(OPERATORS, "Abs")
     if translation:
-        monkeypatch.setitem(onnx_ops.OPERATORS, "Abs", translation)
+        monkeypatch.setitem(OPERATORS, "Abs", translation)
     path = linear_onnx(tmp_path / "net.onnx", [helper.make_node("Abs", ["x"], ["h"])])
 
     result = bl.evaluate(path, (X, Y), eps=EPS, queries=200)
@@ -178,6 +193,39 @@ def test_a_bad_conversion_falls_back_to_queries(tmp_path, monkeypatch, translati
     assert result.certified_accuracy is None
     assert result.broken.any()
     assert torch.equal(LINEAR(result.adversarial).argmax(1) != Y, result.broken)
+
+
+def test_an_offset_in_the_scores_hides_no_bad_conversion(tmp_path, monkeypatch):
+    monkeypatch.setitem(OPERATORS, "Abs", lambda x: x.abs() * 1.1)
+    first = [helper.make_node("Abs", ["x"], ["h"])]
+    path = linear_onnx(tmp_path / "net.onnx", first, constants={"b": np.full(5, 1e4, "f")})
+    assert bl.load_model(path).surrogate is None
+
+
+def test_half_precision_inside_a_graph_gets_gradients_but_no_proof(tmp_path):
+    first = [
+        helper.make_node("Cast", ["x"], ["half"], to=TensorProto.FLOAT16),
+        helper.make_node("Cast", ["half"], ["h"], to=TensorProto.FLOAT),
+    ]
+    loaded = bl.load_model(linear_onnx(tmp_path / "net.onnx", first))
+    assert loaded.surrogate is not None
+    assert loaded.exact_module is None
+
+
+def test_saturated_outputs_hide_no_change_to_a_program_for_one_row(tmp_path):
+    offsets = torch.tensor([30.0, 0, 0, 0, 0])
+    model = Wrapped(LINEAR, lambda x: x - x.mean(), lambda z: (z + offsets).softmax(1))
+    loaded = bl.load_model(export(model, X[:1], tmp_path / "net.pt2", True, "pt2"))
+    alone = torch.cat([model(row[None]) for row in X])
+    assert torch.allclose(loaded(X).log(), alone.log(), atol=1e-4)
+
+
+def test_a_program_that_returns_a_named_tuple(tmp_path):
+    pair = collections.namedtuple("pair", "features logits")
+    torch.utils._pytree._register_namedtuple(pair, serialized_type_name="tests.pair")
+    model = Wrapped(LINEAR, after=lambda z: pair(-z, z))
+    loaded = bl.load_model(export(model, X, tmp_path / "net.pt2", True, "pt2"))
+    assert torch.allclose(loaded(X), LINEAR(X))
 
 
 def test_a_model_that_takes_bytes_with_channels_last(tmp_path):

@@ -17,7 +17,7 @@ from brinkline.inputs.estimators import saved
 from brinkline.inputs.estimators.adapter import Estimator, is_estimator
 from brinkline.inputs.formats import hub
 from brinkline.inputs.formats.exported import is_exported, load_exported
-from brinkline.inputs.formats.onnx_file import OnnxModel
+from brinkline.inputs.formats.onnx.model import OnnxModel
 from brinkline.inputs.formats.torchscript import is_torchscript, load_torchscript
 from brinkline.inputs.formats.weights import put_weights, read_weights, unpickle
 

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from brinkline.core.errors import InputError
 
+_LEAST_SHARE = 1e-30
+
 
 class Form(Enum):
     LOGITS = "logits"
@@ -104,6 +106,15 @@ def unwrap(output: Any, x: Tensor) -> Tensor:
     return values if values.ndim == 2 else values.reshape(len(x), -1)
 
 
+def unsaturated(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    """Two sets of outputs to compare: probabilities as logarithms, in which small ones count."""
+    if first.is_floating_point() and ((first >= 0) & (first <= 1)).all():
+        return first.double().clamp_min(_LEAST_SHARE).log(), second.double().clamp_min(
+            _LEAST_SHARE
+        ).log()
+    return first, second
+
+
 def _main_entry(output: Any) -> Any:
     if hasattr(output, "logits"):
         return output.logits
@@ -113,6 +124,8 @@ def _main_entry(output: Any) -> Any:
         raise InputError(
             f"the model returned the entries {list(output)}; name the class scores 'logits'"
         )
-    if isinstance(output, tuple | list) and output and isinstance(output[0], Tensor):
-        return output[0]
+    first = output[0] if isinstance(output, tuple | list) and output else None
+    # onnxruntime and Keras return lists of arrays; a list of flat ones has one for each row.
+    if isinstance(first, Tensor) or getattr(first, "ndim", 0) > 1:
+        return first
     return output

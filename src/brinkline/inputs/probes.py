@@ -17,6 +17,7 @@ from brinkline.core.rows import spread
 from brinkline.core.threat import Threat
 from brinkline.inputs.classifier import Classifier
 from brinkline.inputs.layout import Layout, find_layout
+from brinkline.inputs.outputs import unsaturated
 from brinkline.inputs.torch_use import TorchUse
 
 _SAMPLE_ROWS = 4
@@ -115,5 +116,7 @@ def check_rows_are_independent(model: Model, sample: Tensor, far: Tensor) -> Non
 
 
 def _differ(first: Tensor, second: Tensor) -> bool:
-    first, second = first.nan_to_num(0, 0, 0), second.nan_to_num(0, 0, 0)
-    return bool((first - second).abs().max() > 1e-5 * first.abs().max())
+    """By more than rounding, however saturated the scores are, or however far from zero."""
+    first, second = unsaturated(first.nan_to_num(0, 0, 0), second.nan_to_num(0, 0, 0))
+    size, spread = first.abs().max(), first.max() - first.min()
+    return bool((first - second).abs().max() > 1e-5 * size.minimum(spread + size / 25))

@@ -18,6 +18,7 @@ from brinkline.inputs.formats.program import (
     difference,
     probe_rows,
 )
+from brinkline.inputs.outputs import unsaturated
 
 
 def in_batches(forward: Callable[[Tensor], Tensor], size: int | None, x: Tensor) -> Tensor:
@@ -38,17 +39,19 @@ class InBatches(nn.Module):
 
 
 def for_any_batch(
-    program: Program, size: int | None, shape: Sequence[int], dtype: torch.dtype
+    program: Program, size: int | None, shape: Sequence[Any], dtype: torch.dtype
 ) -> nn.Module:
     """`program` for rows of this shape, rewritten to take any number at once if it allows that."""
     plain = InBatches(program, size).eval()
+    if None in shape or not shape:
+        return plain
     rows = probe_rows(3 if size != 3 else 4, shape, dtype)
     # Whatever goes wrong in the rewritten one, the plain one is right.
     with torch.no_grad(), suppress(Exception):
         free = _freed(program, probe_rows(size or 2, shape, dtype))
         expected = plain(rows.clone()).reshape(len(rows), -1)
         if all(
-            difference(free(rows[:n].clone()).reshape(n, -1), expected[:n]) < 1e-4
+            difference(*unsaturated(free(rows[:n].clone()).reshape(n, -1), expected[:n])) < 1e-4
             for n in (1, len(rows))
         ):
             return free

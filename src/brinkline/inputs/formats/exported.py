@@ -18,9 +18,9 @@ from torch import Tensor, nn
 from brinkline.core.errors import InputError
 from brinkline.core.findings import Finding
 from brinkline.inputs.formats.batches import InBatches, for_any_batch
-from brinkline.inputs.formats.exported_graph import DTYPES, name_of, read_graph
-from brinkline.inputs.formats.operations import refusal
+from brinkline.inputs.formats.exported_graph import dtype_of, name_of, read_graph
 from brinkline.inputs.formats.program import Unsupported
+from brinkline.inputs.formats.trust import refusal
 from brinkline.inputs.outputs import unwrap
 
 _GRAPH = "models/model.json"
@@ -95,10 +95,7 @@ def _read(path: Path) -> Exported:
     program: Any = read_graph(module["graph"], inputs, constants, [_main_output(module)])
     given = module["graph"]["tensor_values"][inputs[0]]
     batch, *shape = (size.get("as_int") for size in given["sizes"])
-    if None in shape:
-        program = InBatches(program, batch)
-    else:
-        program = for_any_batch(program, batch, shape, DTYPES[given["dtype"]])
+    program = for_any_batch(program, batch, shape, dtype_of(given["dtype"]))
     model = Exported(program.eval(), tuple(shape), path)
     if was_training:
         message = "The program was exported in train mode, and was run in eval mode."
@@ -122,10 +119,20 @@ def _main_output(module: dict[str, Any]) -> str:
     specs = module["signature"]["output_specs"]
     outputs = [spec["user_output"]["arg"] for spec in specs if "user_output" in spec]
     _, tree = json.loads(module["module_call_graph"][0]["signature"]["out_spec"])
-    keys = json.loads(tree["context"]) if "dict" in str(tree["type"]).lower() else []
-    if len(keys) > 1 and ("logits" not in keys or len(keys) != len(outputs)):
+    keys = _keys(tree, module.get("treespec_namedtuple_fields") or {})
+    if len(keys) < 2 or ("logits" not in keys and tree["type"] == "collections.namedtuple"):
+        return name_of(outputs[0])
+    if "logits" not in keys or len(keys) != len(outputs):
         raise InputError(f"the model returns the entries {keys}; name the class scores 'logits'")
-    return name_of(outputs[keys.index("logits") if len(keys) > 1 else 0])
+    return name_of(outputs[keys.index("logits")])
+
+
+def _keys(tree: dict[str, Any], tuples: dict[str, Any]) -> list[Any]:
+    """The names of the entries of a dictionary, a named tuple or a data class."""
+    if tree["type"] == "collections.namedtuple":
+        return list(tuples.get(tree["context"], {}).get("field_names", ()))
+    context = json.loads(tree["context"] or "null") or []
+    return list(context[0] if context and isinstance(context[0], list) else context)
 
 
 def _tensors(read: Callable[[str], bytes], kind: str) -> dict[str, Tensor]:
@@ -135,7 +142,7 @@ def _tensors(read: Callable[[str], bytes], kind: str) -> dict[str, Tensor]:
             raise Unsupported(f"holds {name} as a pickle")
         meta, content = entry["tensor_meta"], bytearray(read(f"data/{kind}/{entry['path_name']}"))
         sizes, strides = ([n["as_int"] for n in meta[key]] for key in ("sizes", "strides"))
-        dtype = DTYPES[meta["dtype"]]
+        dtype = dtype_of(meta["dtype"])
         if content:
             flat = torch.frombuffer(content, dtype=dtype).clone()
             tensors[name] = flat.as_strided(sizes, strides, meta["storage_offset"]["as_int"])

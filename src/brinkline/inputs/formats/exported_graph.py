@@ -1,5 +1,6 @@
 """The JSON graph of an exported program as a torch module."""
 
+import math
 import operator
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -10,7 +11,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from brinkline.inputs.formats.operations import UNSAFE
 from brinkline.inputs.formats.program import (
     Join,
     Operation,
@@ -23,22 +23,25 @@ from brinkline.inputs.formats.program import (
     dense,
     holding,
 )
+from brinkline.inputs.formats.trust import UNSAFE
 
 # By their numbers in torch's export schema.
 _DTYPE_NAMES = """
     uint8 int8 int16 int32 int64 float16 float32 float64 complex32 complex64 complex128 bool
     bfloat16
 """
-DTYPES: dict[int, torch.dtype] = {
+_DTYPES: dict[int, torch.dtype] = {
     number: getattr(torch, name) for number, name in enumerate(_DTYPE_NAMES.split(), 1)
 }
-_ARITHMETIC = "add sub mul floordiv truediv mod neg pow eq ne lt le gt ge and_ or_"
+_MEMORY_FORMATS = {2: torch.channels_last, 3: torch.channels_last_3d, 4: torch.preserve_format}
+_ARITHMETIC = "add sub mul floordiv truediv mod neg pos pow eq ne lt le gt ge and_ or_"
 _ON_SIZES: dict[str, Any] = {
     **{f"_operator.{name}": getattr(operator, name) for name in _ARITHMETIC.split()},
     **{
         f"torch.sym_{name}": getattr(torch, f"sym_{name}")
-        for name in ("max", "min", "float", "int")
+        for name in ("max", "min", "float", "int", "not", "ite")
     },
+    "math.trunc": math.trunc,
 }
 # Called by these names, so that the searches know them for activations.
 _FUNCTIONAL = """
@@ -89,6 +92,12 @@ class _Call:
         return self
 
 
+def dtype_of(number: int) -> torch.dtype:
+    if number not in _DTYPES:
+        raise Unsupported("holds numbers of an unusual type")
+    return _DTYPES[number]
+
+
 def name_of(argument: Mapping[str, Any]) -> str:
     ((_, value),) = argument.items()
     return str(value.get("name") or value.get("as_name") or "") if isinstance(value, dict) else ""
@@ -134,6 +143,8 @@ def _step(
             return Step(layer, names[:1], made)
     if _Input(None) in (*args, *keywords.values()):
         names.append(rows)
+    if aten[2] in ("dtype", "out"):  # overloads that share no more than the name
+        name = ""
     layer = _KINDS.get(name, Operation)(_Call(_RENAMED.get(name, stock), args, keywords))
     layer.has_effects = stock._schema.is_mutable  # type: ignore[assignment]
     return Step(layer, names, made)
@@ -183,9 +194,9 @@ def _value(argument: Mapping[str, Any], names: list[str]) -> Any:
     if kind in ("as_float", "as_floats"):  # infinities are stored as text
         return float(value) if kind == "as_float" else list(map(float, value))
     if kind == "as_scalar_type":
-        return DTYPES[value]
+        return dtype_of(value)
     if kind == "as_memory_format":
-        return torch.contiguous_format
+        return _MEMORY_FORMATS.get(value, torch.contiguous_format)
     plain = {"as_none": None, "as_layout": torch.strided, "as_device": _Input(None)}
     if kind not in plain:
         raise Unsupported(f"has an argument stored {kind.replace('_', ' ')}")

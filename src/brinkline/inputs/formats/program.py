@@ -110,17 +110,22 @@ def convolution(weight: Tensor, bias: Tensor | None, groups: int, **shape: Any) 
 def probe_rows(rows: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """Fixed noise, at the scales that data comes in, for comparing two forms of a model."""
     generator = torch.Generator().manual_seed(0)
-    noise = torch.rand(rows, *shape, generator=generator)
+    noise = torch.rand(rows, *shape, generator=generator, device="cpu")
     noise[1::4] = (noise[1::4] > 0.8).float()
     noise[2::4] = noise[2::4] * 4 - 2
-    noise[3::4] = noise[3::4] * 0.2 + torch.linspace(0, 0.8, shape[-1])
+    noise[3::4] = noise[3::4] * 0.2 + torch.linspace(0, 0.8, shape[-1], device="cpu")
     return noise.to(dtype)
 
 
 def difference(found: Tensor, expected: Tensor) -> float:
     """The largest error, as a share of the size of its row's outputs."""
+    found, expected = (t.reshape(len(t), -1) for t in (found, expected))
     if found.shape != expected.shape or not torch.equal(found.isnan(), expected.isnan()):
         return float("inf")
-    found, expected = (t.double().nan_to_num().reshape(len(t), -1) for t in (found, expected))
-    size = expected.abs().amax(1).clamp_min(expected.abs().mean()).clamp_min(1e-30)
+    found, expected = (t.double().nan_to_num() for t in (found, expected))
+    # An offset that all scores share must not hide an error, beyond the rounding that it brings.
+    sizes = expected.abs()
+    if expected.shape[1] > 1:
+        sizes = sizes.minimum(expected.amax(1, True) - expected.amin(1, True) + sizes / 100)
+    size = sizes.amax(1).clamp_min(sizes.mean()).clamp_min(1e-30)
     return float(((found - expected).abs().amax(1) / size).max())

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from brinkline.inputs.formats.operations import UNSAFE, refusal
+from brinkline.inputs.formats.trust import UNSAFE, refusal
 
 _PARTS = re.compile(r"(data|constants)(\.pkl|/\d+)|code/.+\.py|version|byteorder|\.data/\w+")
 _OUTSIDE = (

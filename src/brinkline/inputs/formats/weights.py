@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from brinkline.core.errors import InputError
-from brinkline.inputs.formats.operations import refusal
+from brinkline.inputs.formats.trust import refusal
 
 # Where training scripts keep the weights, and what wrappers put before their names.
 _ENTRIES = ("state_dict", "model_state_dict", "model", "net")

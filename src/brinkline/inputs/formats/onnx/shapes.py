@@ -53,11 +53,11 @@ def _slice(x: Tensor, starts: Any, ends: Any, axes: Any = None, steps: Any = Non
     axes = range(len(starts)) if axes is None else ints(axes)
     steps = [1] * len(starts) if steps is None else ints(steps)
     for start, end, axis, step in zip(starts, ends, axes, steps, strict=True):
-        taken = range(x.shape[axis])[start:end:step]
+        taken = range(x.shape[axis])[max(start, -x.shape[axis]) : end : step]
         if step > 0:
             x = x[(*[slice(None)] * (axis % x.ndim), slice(taken.start, taken.stop, step))]
         else:
-            x = x.index_select(axis, torch.tensor(taken, device=x.device))
+            x = x.index_select(axis, torch.tensor(taken, dtype=torch.int64, device=x.device))
     return x
 
 
@@ -72,7 +72,7 @@ def _gather(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
 
 
 def _filled(shape: Tensor, value: Tensor | None = None) -> Tensor:
-    value = torch.zeros(1) if value is None else value
+    value = torch.zeros(1, dtype=torch.float32) if value is None else value
     return torch.full(ints(shape), value.item(), dtype=value.dtype, device=shape.device)
 
 
@@ -81,26 +81,29 @@ def _range(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
     return torch.arange(*ends, dtype=start.dtype, device=start.device)
 
 
-def _resize(
-    x: Tensor,
-    roi: Any = None,
-    scales: Any = None,
-    sizes: Any = None,
-    mode: str = "nearest",
-    coordinate_transformation_mode: str = "half_pixel",
-    antialias: int = 0,
-    **_rest: Any,  # the check against onnxruntime shows whether these mattered
-) -> Tensor:
-    size = None if sizes is None else ints(sizes)[2 - x.ndim :]
-    factor = None if size else scales.tolist()[2 - x.ndim :]
-    if mode == "nearest":
-        centred = "half_pixel" in coordinate_transformation_mode
-        return F.interpolate(x, size, factor, "nearest-exact" if centred else mode)
-    corners = coordinate_transformation_mode == "align_corners"
-    kind = f"bi{mode}" if x.ndim == 4 else mode
-    return F.interpolate(x, size, factor, kind, corners, antialias=bool(antialias))
+def _depth_to_space(x: Tensor, blocksize: int, mode: str = "DCR") -> Tensor:
+    if mode == "DCR":
+        x = x.unflatten(1, (blocksize**2, -1)).transpose(1, 2).flatten(1, 2)
+    return F.pixel_shuffle(x, blocksize)
 
 
+def _space_to_depth(x: Tensor, blocksize: int) -> Tensor:
+    blocks = F.pixel_unshuffle(x, blocksize).unflatten(1, (-1, blocksize**2))
+    return blocks.transpose(1, 2).flatten(1, 2)
+
+
+# After their first input, these take only sizes, which are read in Python.
+TAKE_SIZES = {
+    "Reshape",
+    "Squeeze",
+    "Unsqueeze",
+    "Split",
+    "Slice",
+    "Pad",
+    "Expand",
+    "Tile",
+    "Resize",
+}
 OPERATORS: dict[str, Callable[..., Any]] = {
     "Shape": lambda x, start=0, end=None: torch.tensor(
         x.shape[start:end], dtype=torch.int64, device=x.device
@@ -116,10 +119,13 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Slice": _slice,
     "Pad": pad,
     "Gather": _gather,
+    "GatherND": lambda x, indices: x[indices.unbind(-1)],
+    "ScatterND": lambda x, indices, updates: x.index_put(indices.unbind(-1), updates),
     "GatherElements": lambda x, indices, axis=0: x.gather(axis, indices % x.shape[axis]),
     "Expand": lambda x, shape: x.expand(torch.broadcast_shapes(x.shape, ints(shape))),
     "Tile": lambda x, repeats: x.repeat(ints(repeats)),
     "ConstantOfShape": _filled,
     "Range": _range,
-    "Resize": _resize,
+    "DepthToSpace": _depth_to_space,
+    "SpaceToDepth": _space_to_depth,
 }

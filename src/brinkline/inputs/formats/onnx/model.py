@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from brinkline.core.errors import InputError
 from brinkline.core.findings import Finding
 from brinkline.inputs.extras import needing_extra
-from brinkline.inputs.formats.batches import InBatches, for_any_batch, in_batches
+from brinkline.inputs.formats.batches import for_any_batch, in_batches
 from brinkline.inputs.formats.program import Operation, Unsupported, difference, probe_rows
 
 _INPUT_TYPES = {
@@ -82,7 +82,8 @@ class OnnxModel:
         self._input, self._dtype = inputs[0].name, _INPUT_TYPES[inputs[0].type]
         sizes = [n if isinstance(n, int) and n > 0 else None for n in inputs[0].shape]
         self._batch, self.input_shape = next(iter(sizes), None), tuple(sizes[1:])
-        if self._dtype is torch.uint8:
+        self.takes_unit_range = self._dtype is torch.uint8
+        if self.takes_unit_range:
             self.findings.append(Finding("input", "The model takes bytes: 0..1 is fed as 0..255."))
         outputs = self._session.get_outputs()
         scores = [one.name for one in outputs if "float" in one.type or "double" in one.type]
@@ -95,20 +96,17 @@ class OnnxModel:
             self.findings.append(Finding("input", message))
 
     def _convert(self, stored: Any) -> None:
-        from brinkline.inputs.formats.onnx_graph import convert
+        from brinkline.inputs.formats.onnx.graph import convert, rounds
 
         program = convert(stored, self._input, self._output)
         rows, expected = self._probe()
-        twin: nn.Module = InBatches(program, self._batch)
-        if rows.shape[1:] == self.input_shape:
-            twin = for_any_batch(program, self._batch, rows.shape[1:], rows.dtype)
+        twin = for_any_batch(program, self._batch, self.input_shape, rows.dtype)
         if self._dtype is torch.uint8:
             twin = nn.Sequential(Operation(lambda x: x * 255), twin)
-        kinds = {node.op_type for node in stored.graph.node}
-        is_coarse = self._dtype is torch.float16 or "QuantizeLinear" in kinds
-        is_coarse |= any(tensor.data_type in (10, 16) for tensor in stored.graph.initializer)
+        is_coarse = self._dtype is torch.float16
+        is_coarse |= any(map(rounds, (stored.graph, *stored.functions)))
         with torch.no_grad():
-            error = difference(twin(rows).reshape(len(rows), -1), expected.reshape(len(rows), -1))
+            error = difference(twin(rows), expected)
         if not error <= (_COARSE_TOLERANCE if is_coarse else _TOLERANCE):
             raise Unsupported(f"its outputs differ from onnxruntime's by {error:.2%}")
         twin.input_shape = self.input_shape  # type: ignore[assignment]

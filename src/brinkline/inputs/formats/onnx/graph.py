@@ -1,6 +1,6 @@
 """An ONNX graph as a torch module. Weights go into torch's own layers, which searches speed up."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -10,8 +10,9 @@ import onnx.inliner
 import torch
 from torch import Tensor, nn
 
-from brinkline.inputs.formats.onnx_ops import BEFORE_OPSET_13, OPERATORS
-from brinkline.inputs.formats.onnx_windows import convolution_layer
+from brinkline.inputs.formats.onnx.operators import operators_of
+from brinkline.inputs.formats.onnx.shapes import TAKE_SIZES
+from brinkline.inputs.formats.onnx.windows import convolution_layer
 from brinkline.inputs.formats.program import (
     Join,
     Operation,
@@ -26,6 +27,7 @@ from brinkline.inputs.formats.program import (
 )
 
 _STANDARD = ("", "ai.onnx")
+_HALVES = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
 _KINDS = {"Reshape": Reshape, "Concat": Join, "Expand": Stretch}
 
 
@@ -33,25 +35,35 @@ def convert(model: Any, input_name: str, output_name: str) -> Program:
     if model.functions:
         model = onnx.inliner.inline_local_functions(model)
     opset = max((one.version for one in model.opset_import if one.domain in _STANDARD), default=0)
-    operators = OPERATORS | (BEFORE_OPSET_13 if opset < 13 else {})
-    return _program(model.graph, [input_name], [output_name], operators)
+    return _program(model.graph, [input_name], [output_name], opset)
 
 
-def _program(
-    graph: Any, inputs: Sequence[str], outputs: Sequence[str], operators: Mapping[str, Any]
-) -> Program:
+def rounds(graph: Any) -> bool:
+    """Whether any value is held in half precision or quantised, which the translation is not."""
+    nodes, kinds = list(graph.node), {t.data_type for t in getattr(graph, "initializer", ())}
+    attributes = [attribute for node in nodes for attribute in node.attribute]
+    kinds |= {one.i if one.name == "to" else one.t.data_type for one in attributes}
+    return (
+        not kinds.isdisjoint(_HALVES)
+        or any(node.op_type == "QuantizeLinear" for node in nodes)
+        or any(rounds(one.g) for one in attributes if one.HasField("g"))
+    )
+
+
+def _program(graph: Any, inputs: Sequence[str], outputs: Sequence[str], opset: int) -> Program:
     constants = {tensor.name: _tensor(tensor) for tensor in graph.initializer}
-    ranks, steps = dict[str, int](), list[Step]()
+    ranks, steps, operators = dict[str, int](), list[Step](), operators_of(opset)
     for node in _needed(graph, outputs):
         attributes = {attribute.name: _value(attribute) for attribute in node.attribute}
         given, made = list(node.input), list(node.output)
         if node.op_type == "Constant":
             constants[made[0]] = torch.as_tensor(*attributes.values())
         elif node.op_type == "If":
-            steps.append(_choice(given[0], made, attributes, operators))
+            steps.append(_choice(given[0], made, attributes, opset))
         elif node.domain not in _STANDARD or node.op_type not in operators:
             raise Unsupported(f"the operator {node.op_type} has no translation")
         else:
+            attributes = _without_defaults(attributes, node.op_type, opset)
             if node.op_type == "Split":
                 attributes["num_outputs"] = len(made)
             function = partial(operators[node.op_type], **attributes)
@@ -65,11 +77,26 @@ def _program(
                 layer = _layer(node.op_type, ranks.get(given[0]), known[1:], attributes)
             if node.op_type == "Conv" and known[1] is not None:
                 ranks[made[0]] = known[1].ndim
-            if layer is None:
-                steps.append(Step(_kind(node.op_type, known)(function), given, made))
-            else:
-                steps.append(Step(layer, given[:1], made))
+            kind = _kind(node.op_type, known)
+            takes_sizes = node.op_type in TAKE_SIZES or node.op_type.startswith("Reduce")
+            if takes_sizes and all(fixed[1:]):
+                # As buffers they would follow the module to a GPU, and each read would wait for it.
+                layer = kind(partial(_before, function, known[1:]))
+            steps.append(
+                Step(kind(function), given, made) if layer is None else Step(layer, given[:1], made)
+            )
     return Program(inputs, constants, steps, outputs)
+
+
+def _without_defaults(attributes: dict[str, Any], operator: str, opset: int) -> dict[str, Any]:
+    """Exporters spell out defaults, also of attributes that have no translation."""
+    declared = onnx.defs.get_schema(operator, opset).attributes
+    defaults = {k: _value(v.default_value) for k, v in declared.items() if v.default_value.type}
+    return {k: v for k, v in attributes.items() if k not in defaults or v != defaults[k]}
+
+
+def _before(function: Any, others: list[Any], x: Tensor) -> Any:
+    return function(x, *others)
 
 
 def _kind(operator: str, known: list[Any]) -> type[Operation]:
@@ -89,16 +116,16 @@ def _layer(
         return nn.ReLU()
     if kind == "Flatten" and attributes.get("axis", 1) == 1:
         return nn.Flatten()
-    if kind == "MatMul" and weights[0].ndim == 2:
+    if kind == "MatMul" and weights[0].ndim == 2 and weights[0].is_floating_point():
         return dense(weights[0].T, None)
     if kind == "Gemm" and not attributes.get("transA"):
         weight, bias, *_ = *weights, None
         weight = attributes.get("alpha", 1) * (weight if attributes.get("transB") else weight.T)
         if bias is None:
             return dense(weight, None)
-        if bias.numel() == len(weight):
+        if bias.shape in ((len(weight),), (1, len(weight))):
             return dense(weight, attributes.get("beta", 1) * bias.flatten())
-    if kind == "BatchNormalization" and rank == 4:
+    if kind == "BatchNormalization" and rank == 4 and not attributes.get("training_mode"):
         layer = nn.BatchNorm2d(len(weights[0]), attributes.get("epsilon", 1e-5), device="meta")
         names = ("weight", "bias", "running_mean", "running_var")
         return holding(layer, **dict(zip(names, weights, strict=True)), num_batches_tracked=None)
@@ -114,12 +141,10 @@ class _Choice(nn.Module):
         return (self.then if condition else self.otherwise)(*values)
 
 
-def _choice(
-    condition: str, made: list[str], attributes: dict[str, Any], operators: Mapping[str, Any]
-) -> Step:
+def _choice(condition: str, made: list[str], attributes: dict[str, Any], opset: int) -> Step:
     branches = attributes["else_branch"], attributes["then_branch"]
     outer = sorted(set().union(*map(_outer_names, branches)))
-    programs = [_program(g, outer, [out.name for out in g.output], operators) for g in branches]
+    programs = [_program(g, outer, [out.name for out in g.output], opset) for g in branches]
     return Step(_Choice(*programs), [condition, *outer], made)
 
 

@@ -2,9 +2,9 @@
 
 Inputs come by position and attributes by name, as in the ONNX specification. An attribute that
 became an input in a later opset has one parameter for both, and an unknown one raises TypeError.
+None may be passed over: proofs rest on the translation, and its check is on a few rows only.
 """
 
-import math
 import operator
 from collections.abc import Callable
 from functools import partial, reduce
@@ -14,17 +14,55 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from brinkline.inputs.formats import onnx_shapes, onnx_windows
+from brinkline.inputs.formats.onnx import resize, shapes, windows
+from brinkline.inputs.formats.program import Unsupported
 
 # By their numbers in onnx.TensorProto. Half precision is widened, and bytes are kept as floats,
 # so that gradients pass.
 _DTYPES = {1: torch.float32, 10: torch.float32, 16: torch.float32, 11: torch.float64}
 _DTYPES |= {9: torch.bool, 6: torch.int64, 7: torch.int64}
-_BYTE_RANGES = {2: (0, 255), 3: (-128, 127)}
+_BYTES = {2: torch.uint8, 3: torch.int8}
 
 
-def _cast(x: Tensor, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return x.float().trunc() if to in _BYTE_RANGES else x.to(_DTYPES[to])
+def _cast(x: Tensor, to: int) -> Tensor:
+    return x.float().trunc() if to in _BYTES else x.to(_DTYPES[to])
+
+
+def _refuse_training(name: str, training_mode: Any) -> None:
+    if training_mode:
+        raise Unsupported(f"it has a {name} in train mode")
+
+
+def _dropout(x: Tensor, ratio: Any = 0.5, training_mode: Any = None, seed: int = 0) -> Tensor:
+    _refuse_training("Dropout", training_mode)
+    return x
+
+
+def _place_of(
+    best: Callable[..., Tensor],
+    x: Tensor,
+    axis: int = 0,
+    keepdims: int = 1,
+    select_last_index: int = 0,
+) -> Tensor:
+    if select_last_index:
+        return x.shape[axis] - 1 - best(x.flip(axis), axis, bool(keepdims))
+    return best(x, axis, bool(keepdims))
+
+
+def _attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    *,
+    is_causal: int = 0,
+    scale: Any = None,
+) -> Tensor:
+    if q.ndim != 4:
+        raise Unsupported("Attention with its heads side by side has no translation")
+    how: Any = {"is_causal": bool(is_causal), "scale": scale, "enable_gqa": k.shape[1] < q.shape[1]}
+    return F.scaled_dot_product_attention(q, k, v, mask, **how)
 
 
 def _div(a: Tensor, b: Tensor) -> Tensor:
@@ -55,9 +93,9 @@ def _reduce(
     keepdims: int = 1,
     noop_with_empty_axes: int = 0,
 ) -> Tensor:
-    dims = [] if axes is None else onnx_shapes.ints(axes)
+    dims = [] if axes is None else shapes.ints(axes)
     if not dims and noop_with_empty_axes:
-        return x
+        return function(x[None], dim=[0], keepdim=False)  # L1, say, still takes the size
     return function(x, dim=dims or list(range(x.ndim)), keepdim=bool(keepdims))
 
 
@@ -79,9 +117,9 @@ def _batch_norm(
     var: Tensor,
     epsilon: float = 1e-5,
     momentum: float = 0,
-    spatial: int = 1,
     training_mode: int = 0,
 ) -> Tensor:
+    _refuse_training("BatchNormalization", training_mode)
     return F.batch_norm(x, mean, var, scale, bias, eps=epsilon)
 
 
@@ -91,13 +129,15 @@ def _layer_norm(
     bias: Tensor | None = None,
     axis: int = -1,
     epsilon: float = 1e-5,
-    stash_type: int = 1,
 ) -> Tensor:
-    return F.layer_norm(x, x.shape[axis:], scale, bias, epsilon)
+    shape = x.shape[axis:]
+    if scale.shape == shape and (bias is None or bias.shape == shape):
+        return F.layer_norm(x, shape, scale, bias, epsilon)
+    return F.layer_norm(x, shape, eps=epsilon) * scale + (0 if bias is None else bias)
 
 
 def _group_norm(
-    x: Tensor, scale: Tensor, bias: Tensor, num_groups: int, epsilon: float = 1e-5, **_stash: int
+    x: Tensor, scale: Tensor, bias: Tensor, num_groups: int, epsilon: float = 1e-5
 ) -> Tensor:
     # Before opset 21 there is one scale for each group.
     scale, bias = (t.repeat_interleave(x.shape[1] // len(t)) for t in (scale, bias))
@@ -105,9 +145,14 @@ def _group_norm(
 
 
 def _quantize(
-    x: Tensor, scale: Tensor, zero: Tensor | None = None, axis: int = 1, saturate: int = 1
+    x: Tensor,
+    scale: Tensor,
+    zero: Tensor | None = None,
+    axis: int = 1,
+    output_dtype: int = 0,
 ) -> Tensor:
-    zero = torch.zeros((), dtype=torch.uint8, device=x.device) if zero is None else zero
+    if zero is None:
+        zero = torch.zeros((), dtype=_BYTES[output_dtype or 2], device=x.device)
     levels = (x / _per_channel(scale, x, axis)).round() + _per_channel(zero, x, axis)
     return levels.clamp(torch.iinfo(zero.dtype).min, torch.iinfo(zero.dtype).max)
 
@@ -118,7 +163,9 @@ def _dequantize(x: Tensor, scale: Tensor, zero: Tensor | None = None, axis: int 
 
 
 def _before_opset_13(function: Callable[..., Tensor], x: Tensor, axis: int = 1) -> Tensor:
-    return function(x.flatten(axis), -1).view_as(x) if x.ndim > 2 else function(x, axis)
+    if axis % x.ndim == x.ndim - 1:  # no view may stand between a last softmax and the output
+        return function(x, -1)
+    return function(x.flatten(axis), -1).view_as(x)
 
 
 _SAME_NAME = "Abs Ceil Cos Erf Exp Floor Log Neg Reciprocal Round Sigmoid Sign Sin Sqrt Tanh Where"
@@ -136,8 +183,8 @@ _REDUCTIONS: dict[str, Callable[..., Tensor]] = {
 OPERATORS: dict[str, Callable[..., Any]] = {
     **{name: getattr(torch, name.lower()) for name in _SAME_NAME.split()},
     **{f"Reduce{name}": partial(_reduce, function) for name, function in _REDUCTIONS.items()},
-    **onnx_shapes.OPERATORS,
-    **onnx_windows.OPERATORS,
+    **shapes.OPERATORS,
+    **windows.OPERATORS,
     "Add": operator.add,
     "Sub": operator.sub,
     "Mul": operator.mul,
@@ -158,13 +205,15 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Not": torch.logical_not,
     "IsNaN": torch.isnan,
     "Cast": _cast,
-    "CastLike": lambda x, like, saturate=1: x.to(like.dtype),
+    "CastLike": lambda x, like: x.to(like.dtype),
     "Identity": lambda x: x,
-    "Dropout": lambda x, ratio=None, training_mode=None, seed=0: x,
+    "Dropout": _dropout,
     "MatMul": operator.matmul,
     "Gemm": _gemm,
     "Einsum": lambda *terms, equation: torch.einsum(equation, *terms),
-    "ArgMax": lambda x, axis=0, keepdims=1, select_last_index=0: x.argmax(axis, bool(keepdims)),
+    "ArgMax": partial(_place_of, torch.argmax),
+    "ArgMin": partial(_place_of, torch.argmin),
+    "Attention": _attention,
     "Relu": F.relu,
     "LeakyRelu": lambda x, alpha=0.01: F.leaky_relu(x, alpha),
     "PRelu": lambda x, slope: F.relu(x) - slope * F.relu(-x),
@@ -183,18 +232,29 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "LogSoftmax": lambda x, axis=-1: x.log_softmax(axis),
     "BatchNormalization": _batch_norm,
     "LayerNormalization": _layer_norm,
+    "RMSNormalization": lambda x, scale, axis=-1, epsilon=1e-5: (
+        scale * F.rms_norm(x, x.shape[axis:], eps=epsilon)
+    ),
     "GroupNormalization": _group_norm,
     "InstanceNormalization": lambda x, scale, bias, epsilon=1e-5: F.group_norm(
         x, x.shape[1], scale, bias, epsilon
     ),
-    "LpNormalization": lambda x, axis=-1, p=2: F.normalize(x, p, axis, math.ulp(0.0)),
+    "LpNormalization": lambda x, axis=-1, p=2: F.normalize(x, p, axis, torch.finfo(x.dtype).tiny),
     "LRN": lambda x, size, alpha=1e-4, beta=0.75, bias=1.0: F.local_response_norm(
         x, size, alpha, beta, bias
-    ),
+    ),  # onnxruntime takes odd sizes only, where the two agree
+    "Resize": resize.resize,
+    "Upsample": resize.upsample,
     "QuantizeLinear": _quantize,
     "DequantizeLinear": _dequantize,
 }
-BEFORE_OPSET_13 = {
-    "Softmax": partial(_before_opset_13, torch.softmax),
-    "LogSoftmax": partial(_before_opset_13, torch.log_softmax),
+# The opset that gave an operator its present meaning, and what it meant before.
+_EARLIER: dict[str, tuple[int, Callable[..., Any]]] = {
+    "Softmax": (13, partial(_before_opset_13, torch.softmax)),
+    "LogSoftmax": (13, partial(_before_opset_13, torch.log_softmax)),
+    "Resize": (11, resize.upsample),
 }
+
+
+def operators_of(opset: int) -> dict[str, Callable[..., Any]]:
+    return OPERATORS | {name: old for name, (since, old) in _EARLIER.items() if opset < since}
