@@ -193,7 +193,7 @@ def _examine(change: _Change, source: _Change, cosine: float) -> Symptom | None:
         return Symptom.MISSING
     agreement = EUCLIDEAN.steepest(pulled.reshape(1, -1))[0] @ source.direction.to(pulled)
     gain = float(pulled.double().norm()) * source.size / change.size
-    if float(agreement) / cosine > _HEALTHY and gain > 1 / _FAR_OFF**4:
+    if float(agreement) > _HEALTHY * abs(cosine) and gain > 1 / _FAR_OFF**4:
         return None
     if source.both is not None and _agrees_by_column(pulled, source, change.size, cosine):
         return None
