@@ -1,5 +1,6 @@
 """The command line, and the folders that it writes."""
 
+import gc
 import json
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from models import linear_model, rows_for, truly_broken
 import brinkline as bl
 from brinkline.cli.gate import decide
 from brinkline.cli.main import main
+from brinkline.core.importing import collector_paused
 
 MODEL = linear_model()
 X, Y = rows_for(MODEL)
@@ -166,6 +168,23 @@ def test_help_imports_nothing_heavy():
     imported = {line.split("|")[-1].strip() for line in run.stderr.splitlines()}
     assert "--fail-under" in run.stdout
     assert imported & {"typer", "torch", "numpy", "rich", "jinja2", "pydantic"} == {"typer"}
+
+
+@pytest.mark.parametrize("is_on", [True, False])
+def test_a_quick_import_leaves_the_collector_as_it_was(is_on):
+    frozen = gc.get_freeze_count()
+    (gc.enable if is_on else gc.disable)()
+    try:
+        with pytest.raises(ImportError), collector_paused():
+            raise ImportError
+        assert (gc.isenabled(), gc.get_freeze_count()) == (is_on, frozen)
+    finally:
+        gc.enable()
+
+
+def test_the_package_lists_its_names():
+    assert {"evaluate", "RemoteModel", "defences"} <= set(dir(bl))
+    assert not hasattr(bl, "evalute")
 
 
 def test_certify_is_gated_on_what_was_proved(command):

@@ -1,5 +1,7 @@
 """The command's entry point."""
 
+import atexit
+import gc
 import shlex
 import sys
 import traceback
@@ -77,6 +79,7 @@ def _root(
 def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     escape_unprintable()
+    atexit.register(gc.freeze)  # or Python would walk all of torch's objects on its way out
     # Someone who repeats the run must not replace a result unasked.
     typed_command.set(shlex.join(["brinkline", *(a for a in arguments if a != "--overwrite")]))
     try:

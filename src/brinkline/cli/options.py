@@ -7,6 +7,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,6 +15,7 @@ import typer
 
 from brinkline.cli.gate import read_gate
 from brinkline.cli.reading import literal, numbers
+from brinkline.core.importing import collector_paused
 
 _MODEL_HELP = (
     "net.onnx, net.pt2, a TorchScript or scikit-learn file, file.py:factory, timm:NAME, hf:NAME, "
@@ -107,6 +109,8 @@ def takes(options: Options) -> Callable[[Callable[..., None]], Callable[..., Non
 
         @functools.wraps(command)
         def run(**given: Any) -> None:
+            with collector_paused():
+                import_module("brinkline.api")
             for name, option in options.items():
                 value = given.pop(name)
                 if value is not None and value is not False:

@@ -133,12 +133,12 @@ def read_versioned(file: Path, versions: Collection[int]) -> dict[str, Any]:
 
 
 def _write_array(member: IO[bytes], tensor: Tensor) -> None:
-    array, file = tensor.numpy(), file_behind(tensor)
-    if file is None:
-        np.lib.format.write_array(member, array, allow_pickle=False)
-        return
+    file, array = file_behind(tensor), tensor.contiguous().numpy()
     np.lib.format.write_array_header_1_0(member, np.lib.format.header_data_from_array_1_0(array))
-    file.copy_to(member)
+    if file is None:
+        member.write(array.reshape(-1).data)
+    else:
+        file.copy_to(member)
 
 
 def _read_array(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Any:
