@@ -4,17 +4,17 @@ from brinkline import defences
 from brinkline.adapt.tools import BPDA, EOT, Reparameterised
 from brinkline.core.errors import InputError
 from brinkline.core.findings import Finding
+from brinkline.evaluation.binarization import binarization_test
 from brinkline.evaluation.certify import certify
 from brinkline.evaluation.compare import Comparison, compare
 from brinkline.evaluation.distance import distance
 from brinkline.evaluation.evaluate import evaluate
-from brinkline.evaluation.masking.binarization import binarization_test
-from brinkline.evaluation.masking.signs import warning_signs
 from brinkline.evaluation.named import attack
 from brinkline.evaluation.rejecting.risk import risk
 from brinkline.evaluation.results import Distances, Found, Proofs, Radii, Result, Risk, load
 from brinkline.evaluation.smoothed import certify_smoothed, predict_smoothed
 from brinkline.evaluation.storing.record import VERSION
+from brinkline.evaluation.warning_signs import warning_signs
 from brinkline.inputs.rejection import RejectBelow
 from brinkline.inputs.remote import RemoteModel
 from brinkline.training.folder import load_model

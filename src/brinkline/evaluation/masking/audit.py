@@ -14,8 +14,8 @@ from brinkline.core.model import Model
 from brinkline.core.problem import Problem
 from brinkline.core.rows import indices, spread
 from brinkline.evaluation.effort import Checks
-from brinkline.evaluation.masking.mending import with_ball
 from brinkline.evaluation.masking.signs import Sign, Signs, TextbookPgd, end_points, withstands
+from brinkline.evaluation.masking.trial import with_ball
 from brinkline.search.rule import Batch, State
 
 _PLAIN_ROWS, _PLAIN_STEPS = 200, 20

@@ -13,10 +13,8 @@ from brinkline.adapt.mirroring import mirrored
 from brinkline.adapt.remedy import Remedy
 from brinkline.core.errors import InputError
 from brinkline.core.model import Model
-from brinkline.core.norms import LINF
-from brinkline.core.problem import Problem
 from brinkline.core.rows import spread
-from brinkline.evaluation.masking.trial import Trial
+from brinkline.evaluation.masking.trial import Trial, with_ball
 from brinkline.evaluation.preparing.setting import Setting
 from brinkline.inputs.estimators.adapter import Estimator
 from brinkline.inputs.outputs import Form
@@ -82,14 +80,6 @@ def mend(setting: Setting) -> Mended:
         has_gaps=bool(gaps and not best.bridges and not best.tap),
         innermost=innermost,
     )
-
-
-def with_ball(problem: Problem) -> Problem:
-    """Whether a gradient is any good shows in Linf too, where the tests of it work."""
-    if problem.threat.eps is not None and not problem.threat.norm.sparse:
-        return problem
-    eps = 0.03 * (problem.x.max() - problem.x.min()).double()
-    return replace(problem, threat=replace(problem.threat, norm=LINF, eps=eps))
 
 
 def _scored_remedies(

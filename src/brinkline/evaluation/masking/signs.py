@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Unpack
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,14 +11,11 @@ from brinkline.adapt.eot import mean_logits, with_fixed_draws
 from brinkline.attacks.pgd import ProjectedGradient
 from brinkline.attacks.square import SQUARE_RULES
 from brinkline.core import randomness
-from brinkline.core.errors import InputError
 from brinkline.core.judge import Judge
 from brinkline.core.norms import LINF
 from brinkline.core.problem import Problem
-from brinkline.core.rows import group_records, indices, spread
-from brinkline.evaluation.effort import Checks, read_effort
-from brinkline.evaluation.masking.mending import with_ball
-from brinkline.evaluation.preparing.setting import Common, open_setting
+from brinkline.core.rows import group_records, indices
+from brinkline.evaluation.effort import Checks
 from brinkline.search.loop import Keep, run
 from brinkline.search.rule import Batch, Jobs, Rule, State
 
@@ -40,24 +37,6 @@ class TextbookPgd(ProjectedGradient):
 
     def loss(self, state: State, batch: Batch, logits: Tensor) -> Tensor:
         return batch.goal.cross_entropy(logits)
-
-
-def warning_signs(
-    model: Any, data: Any, *, norm: str = "linf", eps: Any, **options: Unpack[Common]
-) -> list[Sign]:
-    """Test plain PGD for the five signs, on the model's own gradient or that of `surrogate`."""
-    if eps is None:
-        raise InputError("warning_signs needs a radius: give eps=")
-    checks = read_effort("thorough").checks
-    with open_setting(model, data, norm, eps, **options) as setting:
-        if setting.given is not None:
-            setting.whole.surrogate = setting.given.model
-        part = with_ball(setting.part(spread(setting.whole.all_rows(), 2 * checks.rows)))
-        right = indices(withstands(part, part.x) > 0.5)
-        if len(right) == 0:
-            raise InputError("the model gets none of the rows right, so there is nothing to attack")
-        sample = part.take(spread(right, checks.rows))
-        return Signs(sample, TextbookPgd, checks, setting.is_random).check()
 
 
 def withstands(problem: Problem, points: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from brinkline.attacks.descent import Descent
 from brinkline.core.errors import InputError
 from brinkline.core.judge import Judge
 from brinkline.core.model import Forward, Model
-from brinkline.core.norms import clip
+from brinkline.core.norms import LINF, clip
 from brinkline.core.problem import Problem
 from brinkline.core.rows import per_row
 from brinkline.inputs.borrowing import own_process_state
@@ -22,6 +22,14 @@ _SEARCH = Descent(10, lengths=(1, 1), softnesses=(0.2, 0.2), momentum=0.5)
 _HALVINGS = 7
 _AGREES = 0.9  # of the points beside the boundary
 _SCALES = (0.25, 0.35, 0.5, 0.7, 1, 1.4, 2, 2.8, 4, 8)
+
+
+def with_ball(problem: Problem) -> Problem:
+    """Whether a gradient is any good shows in Linf too, where the tests of it work."""
+    if problem.threat.eps is not None and not problem.threat.norm.sparse:
+        return problem
+    eps = 0.03 * (problem.x.max() - problem.x.min()).double()
+    return replace(problem, threat=replace(problem.threat, norm=LINF, eps=eps))
 
 
 class Trial:
