@@ -1,5 +1,7 @@
 """The public names."""
 
+from typing import TYPE_CHECKING
+
 from brinkline import defences
 from brinkline.adapt.tools import BPDA, EOT, Reparameterised
 from brinkline.core.errors import InputError
@@ -16,9 +18,21 @@ from brinkline.evaluation.smoothed import certify_smoothed, predict_smoothed
 from brinkline.evaluation.storing.record import VERSION
 from brinkline.evaluation.warning_signs import warning_signs
 from brinkline.inputs.rejection import RejectBelow
-from brinkline.inputs.remote import RemoteModel
 from brinkline.training.folder import load_model
 from brinkline.training.train import train
+
+if TYPE_CHECKING:
+    from brinkline.inputs.remote import RemoteModel
+else:
+
+    def __getattr__(name):
+        """An HTTP client is slow to import, and few runs need one."""
+        if name != "RemoteModel":
+            raise AttributeError(name)
+        from brinkline.inputs.remote import RemoteModel
+
+        return RemoteModel
+
 
 __version__ = VERSION
 __all__ = [

@@ -46,7 +46,9 @@ def speed_up_backward(layer: nn.Conv2d) -> None:
         return
 
     def forward(input: Tensor) -> Tensor:
-        gains = input.requires_grad and input.ndim == 4 and not weight.requires_grad
+        # Under no_grad a remedy may restore the history, which a Function would drop again.
+        has_history = input.requires_grad and torch.is_grad_enabled()
+        gains = has_history and input.ndim == 4 and not weight.requires_grad
         return _WithBackward.apply(input, stock, backward) if gains else stock(input)
 
     layer.forward = forward  # type: ignore[method-assign]

@@ -104,8 +104,9 @@ def probe_model(inputs: Inputs, options: Common, findings: list[Finding]) -> Beh
     y = answers(torch.arange(len(rows))) if y is None else y
     targets = own_indices(classifier.network, options.get("targets"), "target")
     goal = read_goal(y, targets, options.get("reject"), reader, options.get("limit"), names)
-    is_random = probes.is_random(judged, sample, far, inputs.threat)
-    if not is_random:
+    is_steady = getattr(classifier.network, "is_steady", False) is True
+    is_random = not is_steady and probes.is_random(judged, sample, far, inputs.threat)
+    if not (is_steady or is_random):
         probes.check_rows_are_independent(judged, sample, far)
     return Behaviour(sample, probed, outputs, reader, judged, answers, goal, is_random)
 
