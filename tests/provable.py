@@ -97,6 +97,33 @@ def net_with(middle, seed=0, classes=3):
         return body.extend([nn.Linear(width, 8), nn.ReLU(), nn.Linear(8, classes)])
 
 
+def random_layer(draw):
+    """On four channels, with every option at random. `draw` is a `random.Random`."""
+    pick = draw.choice
+
+    def pair(least, most):
+        return draw.randint(least, most), draw.randint(least, most)
+
+    def flag():
+        return pick([True, False])
+
+    mode = pick(["zeros", "zeros", "reflect", "replicate", "circular"])
+    stride, groups, alpha = pick([None, pair(1, 3)]), pick([1, 2, 4]), pick([2, -0.5])
+    join, size = pick([torch.add, torch.sub, torch.rsub]), pair(1, 9)
+    kinds = [
+        lambda: nn.Conv2d(4, 4, pair(1, 4), pair(1, 3), pair(0, 3), pair(1, 2), groups, flag()),
+        lambda: nn.Conv2d(4, 4, pair(1, 4), 1, "same", pair(1, 2), padding_mode=mode),
+        lambda: nn.AvgPool2d(pair(2, 4), stride, pair(0, 1), flag(), flag(), pick([None, 3, -2])),
+        lambda: nn.MaxPool2d(pair(2, 3), stride, pair(0, 1), pair(1, 2), ceil_mode=flag()),
+        lambda: nn.ConstantPad2d((*pair(-1, 3), *pair(-1, 3)), 0.2),
+        lambda: pick([nn.AdaptiveAvgPool2d, nn.AdaptiveMaxPool2d])(size),
+        lambda: nn.Upsample(size, mode=pick(["nearest", "nearest-exact"])),
+        lambda: nn.Upsample(scale_factor=pick([0.6, 1.3]), mode="bilinear", align_corners=flag()),
+        lambda: Through(lambda x, conv: join(x, conv(x).relu(), alpha=alpha), _conv()),
+    ]
+    return pick(kinds)()
+
+
 def dense_net(*widths, seed=0, activation=nn.ReLU):
     with torch.random.fork_rng([]):
         torch.manual_seed(seed)

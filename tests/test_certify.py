@@ -15,7 +15,10 @@ from brinkline.core.judge import Judge
 from brinkline.evaluation.effort import EFFORTS
 from brinkline.evaluation.preparing.setting import open_setting
 from brinkline.evaluation.proving import PLANS, Prover
+from brinkline.proofs.bounding.precision import coarse_products
 from brinkline.proofs.budget import Budget
+from brinkline.proofs.graphs.convolution import Conv
+from brinkline.proofs.graphs.maps import Dense
 from brinkline.proofs.plan import Method, Plan
 from brinkline.proofs.refining.refiner import Refiner
 
@@ -104,6 +107,64 @@ def test_rounding_cannot_turn_a_tie_into_a_proof():
     assert not proved(0.2499, after=lambda z: (z * 1e-4).softmax(1))
     assert not proved(0.249, after=lambda z: (z + 12).sigmoid())
     assert not proved(0.2, before=lambda x: (x + 2.0**22) - 2.0**22)
+
+
+@pytest.mark.parametrize("eps", [0.13, 0.17, 0.21])
+def test_a_long_sum_of_equal_terms_cannot_round_its_way_past_a_proof(eps):
+    """The threshold is just what the pool makes of the darkest corner, which is a tie."""
+    x, y = torch.full((1, 1, 64, 64), 0.5), torch.tensor([1])
+    pool = nn.Sequential(nn.AvgPool2d(64), nn.Flatten())
+    tie = pool(x - eps + 1e-7)
+    for edge, holds in ((tie, False), (tie - 1e-3, True)):
+        model = Wrapped(pool, after=lambda z, edge=edge: torch.cat([0 * z, z - edge], 1))
+        assert bool(proofs_alone(model, x, y, eps)[0] > 0) == holds
+
+
+def test_each_further_softmax_hides_a_larger_lead():
+    x, y, rest = torch.full((1, 1), 0.5), torch.tensor([1]), torch.zeros(1, 998)
+
+    def proved(lead):
+        def model(x):
+            logits = torch.cat([0 * x, (x - 0.25) * 1e-2 + lead, rest.expand(len(x), -1) - 0.1], 1)
+            return logits.softmax(1).softmax(1)
+
+        return bool(proofs_alone(model, x, y, 0.25)[0] > 0), int(model(x - 0.25).argmax())
+
+    assert (proved(1e-5), proved(1e-2)) == ((False, 0), (True, 1))
+
+
+def test_products_in_fewer_bits_are_allowed_for(monkeypatch):
+    """In bfloat16, 0.2505 is 0.25."""
+    layer = nn.Linear(1, 2)
+    layer.weight.data, layer.bias.data = torch.tensor([[0.0], [1]]), torch.tensor([0, -0.25])
+    data = torch.full((2, 1), 0.5), torch.tensor([1, 1])
+    assert bl.certify(layer, data, eps=0.2495).certified.all()
+    for user in ("proofs.bounding.rounding", "evaluation.proving"):
+        monkeypatch.setattr(f"brinkline.{user}.coarse_products", lambda _: {Dense: 2.0**-7})
+    near, far = (bl.certify(layer, data, eps=eps) for eps in (0.2495, 0.1))
+    assert (near.certified_accuracy, far.certified_accuracy) == (0, 1)
+    assert any("TF32" in found.message for found in near.findings)
+
+
+def test_coarse_products_are_noticed():
+    gpu, cpu, fine = torch.device("cuda"), torch.device("cpu"), torch.full((99, 99), 1 + 2**-12)
+    assert (list(coarse_products(gpu)), coarse_products(cpu)) == ([Conv], {})  # torch's defaults
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with torch.backends.cudnn.flags(allow_tf32=False):
+            assert list(coarse_products(gpu)) == [Dense]
+        # Only some processors take up the offer.
+        assert bool(coarse_products(cpu)) != torch.equal(fine @ torch.eye(99), fine)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def test_frozen_features_need_no_proof():
+    model, frozen = linear_model(), list(range(12))
+    x, y = rows_for(model, 100)
+    proof = bl.certify(model, (x, y), eps=0.08, frozen=frozen, method="crown")
+    eps = 0.08 * (torch.arange(24) >= 12)
+    assert torch.equal(proof.certified, ~truly_broken(model, x, y, "linf", eps))
 
 
 def test_evaluate_proves_by_default_and_branches_at_thorough_effort(monkeypatch):

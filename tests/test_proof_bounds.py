@@ -1,10 +1,14 @@
 """No point, sampled or attacked, lies outside any bound."""
 
+import random
+from contextlib import suppress
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from provable import MIDDLES, SHAPE, dense_net, net_with
+from provable import MIDDLES, SHAPE, dense_net, net_with, random_layer
+from torch import nn
 
 from brinkline.core.model import Meter, Model
 from brinkline.core.norms import EUCLIDEAN, LINF
@@ -25,14 +29,16 @@ SLACK = 1e-9
 DIFFERENCES = torch.tensor([[1.0, 0, -1], [-1, 1, 0], [0, -1, 1]]).double()
 
 
+def graph_of(net, x, classes=3):
+    with torch.no_grad():
+        classifier, reader = Classifier(net, x.dtype), Reader(Form.LOGITS, classes)
+        return read_network(classifier, reader, x, Model(net, Meter(len(x))), 1 << 20).graph
+
+
 def case(middle, norm, seed):
     generator = torch.Generator().manual_seed(seed)
     net, x = net_with(middle, seed), torch.rand(2, *SHAPE, generator=generator)
-    with torch.no_grad():
-        reader = Reader(Form.LOGITS, 3)
-        graph = read_network(
-            Classifier(net, x.dtype), reader, x, Model(net, Meter(2)), 1 << 20
-        ).graph
+    graph = graph_of(net, x)
     # A radius for each feature, some of them frozen.
     eps = (torch.rand(SHAPE, generator=generator) - 0.1).clamp_min(0).double()
     eps *= (0.03, 0.15)[seed % 2] * (1 if norm is LINF else 6)
@@ -93,6 +99,55 @@ def test_every_bound_holds(middle, norm):
     assert (climber.confirm(objective, domains) <= margins.amin(0) + SLACK).all()
 
 
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("seed", range(20))
+def test_layers_with_any_options_are_read_and_bounded_as_torch_runs_them(seed):
+    draw = random.Random(seed)
+    with torch.random.fork_rng([]), torch.no_grad():
+        torch.manual_seed(seed)
+        x, net = torch.rand(2, 4, draw.randint(8, 11), draw.randint(8, 11)), nn.Sequential()
+        while len(net) < 6:
+            layer = random_layer(draw)
+            with suppress(RuntimeError):  # the image has become too small for it
+                if 0 < layer(net(x)).diff(dim=0).abs().max() < torch.inf:
+                    net.extend([layer, nn.LeakyReLU(0.3)])
+        net.extend([nn.Flatten(), nn.Linear(net(x)[0].numel(), 3)])
+        points = (x[0] + 0.099 * torch.randn(32, *x.shape[1:]).sign()).clamp(0, 1)
+        graph, scores = graph_of(net, x), net(points)
+    threat = Threat(LINF, torch.tensor(0.1).double(), torch.tensor(0.0), torch.tensor(1.0))
+    bounds, values = Bounds(graph, x, Reach.of(threat, x), Budget(), True), graph.values(points)
+    assert torch.allclose(values[-1].float(), scores, atol=1e-5)
+    for at, seen in enumerate(values):
+        assert ((bounds.lower[at][0] - SLACK <= seen) & (seen <= bounds.upper[at][0] + SLACK)).all()
+
+
+def greater_in_inference_mode(x):
+    with torch.inference_mode():
+        return torch.max(x, torch.zeros(()))
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        # In float64, torch takes another pixel for one of these.
+        lambda x: torch.nn.functional.interpolate(x[:, None, None], (1, 129)).flatten(1),
+        lambda x: torch.addmm(x[:, :9], x, torch.eye(45)[:, 3:12], beta=-2, alpha=0.5),
+        lambda x: torch.cat([x.clamp(0.3, -0.3), x.clamp(min=x.flip(1))], 1),
+        lambda x: (
+            x.clone().index_select(1, torch.tensor([3, 3, 0])).masked_fill(torch.eye(3)[1] > 0, 7)
+        ),
+        lambda x: (y := x.clone(), y[:, 2:5].fill_(3))[0],
+        greater_in_inference_mode,
+    ],
+)
+def test_the_graph_gives_what_torch_does(step):
+    x = torch.randn(4, 45, generator=torch.Generator().manual_seed(0))
+    wanted = step(x)
+    assert torch.allclose(
+        graph_of(step, x, wanted.shape[1]).values(x)[-1].float(), wanted, atol=1e-6
+    )
+
+
 @pytest.mark.parametrize("function", [RELU, TANH], ids=["relu", "tanh"])
 @given(st.integers(0, 1000), st.sampled_from([1e-12, 1e-3, 1, 10, 1e4]))
 def test_lines_enclose_their_function(function, seed, scale):
@@ -124,7 +179,7 @@ def test_a_walk_in_float32_gives_slightly_wider_ranges_never_narrower(middle, mo
     _, graph, x, threat, _ = case(middle, LINF, 0)
     second = [node.sources[0] for node in graph.nodes if node.activation][1]
     rough = Bounds(graph, x, Reach.of(threat, x), Budget(), tighten=True).range_of(second)
-    monkeypatch.setattr("brinkline.proofs.bounding.bounds._has_true_float32", lambda _: False)
+    monkeypatch.setattr("brinkline.proofs.bounding.bounds.can_walk_in_float32", lambda _: False)
     exact = Bounds(graph, x, Reach.of(threat, x), Budget(), tighten=True).range_of(second)
     is_open = RELU.bends(*exact)
     for widening in (exact[0] - rough[0], rough[1] - exact[1]):
@@ -140,9 +195,7 @@ def test_weights_that_underflow_in_float32_do_not_shrink_a_range():
         layer.weight.data *= factor
         layer.bias.data *= scale
     points = torch.rand(50, 6, generator=torch.Generator().manual_seed(0)).double()
-    with torch.no_grad():
-        classifier, reader = Classifier(net, points.dtype), Reader(Form.LOGITS, 3)
-        graph = read_network(classifier, reader, points, Model(net, Meter(50)), 1 << 20).graph
+    graph = graph_of(net, points)
     threat = Threat(LINF, torch.tensor(1.0).double(), torch.tensor(0.0), torch.tensor(1.0))
     bounds = Bounds(graph, points[:1], Reach.of(threat, points[:1]), Budget(), tighten=True)
     for at, seen in enumerate(graph.values(points)):

@@ -12,6 +12,7 @@ from models import Wrapped, linear_model, rows_for, truly_broken
 from torch import nn
 
 import brinkline as bl
+from brinkline.core.judge import Judge
 from brinkline.evaluation.preparing.setting import open_setting
 from brinkline.evaluation.proving import Prover
 from brinkline.proofs.plan import Method, Plan
@@ -47,6 +48,12 @@ def through_an_alias(x):
     return x
 
 
+def through_an_undeclared_alias(x):
+    x.unsafe_chunk(2, 1)[0].mul_(1.001)
+    x[:, :12] /= 1.001
+    return x
+
+
 def in_inference_mode(x):
     with torch.inference_mode():
         return F.linear(
@@ -63,6 +70,7 @@ def exported():
 SAME = {
     "hooks": hooked,
     "aliases": lambda: Wrapped(MODEL, through_an_alias),
+    "undeclared aliases": lambda: Wrapped(MODEL, through_an_undeclared_alias),
     "function": lambda: lambda x: (MODEL[1].weight @ x.T).T + MODEL[1].bias,
     "inference mode": lambda: in_inference_mode,
     "scripted": lambda: torch.jit.script(linear_model()),
@@ -95,6 +103,22 @@ def test_one_output_is_two_classes(last):
     x, y = rows_for(model, 30)
     single = Wrapped(model, after=lambda z: last(z[:, 1:] - z[:, :1]))
     assert torch.equal(certified(single, x, y), ~truly_broken(model, x, y, "linf", EPS))
+
+
+@pytest.mark.parametrize(
+    "last", [lambda z: (500 * z.diff()).sigmoid().sigmoid(), lambda z: z.argmax(1).float()]
+)
+def test_one_output_whose_threshold_is_not_at_zero_gets_no_false_proof(last):
+    linear = linear_model(classes=2)
+    model, (x, _) = Wrapped(linear, after=last), rows_for(linear, 30)
+    y = (model(x) > 0.5).long().flatten()
+    with open_setting(model, (x, y), "linf", EPS) as setting:
+        prover, judge = Prover(setting, Plan(Method.CROWN)), Judge(setting.whole)
+        proved = torch.zeros_like(y) if prover.reason else prover.prove(judge)
+    way = linear[1].weight.diff(dim=0).sign() * (1 - 2 * y[:, None])
+    answers = (model((x + 0.999 * EPS * way).clamp(0, 1)) > 0.5).flatten()
+    assert (answers != y).any()
+    assert torch.equal(answers[proved > 0], y[proved > 0].bool())
 
 
 def swallowing(x):
@@ -134,6 +158,16 @@ class Drifting(nn.Module):
         return x * (1 + 1e-9 * self.calls)
 
 
+class Rotating(nn.Module):
+    """Its state changes no weight, and the scores hardly."""
+
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x + 1e-9 * x.roll(self.calls, 1)
+
+
 KEPT = torch.zeros(())
 REFUSED = {
     "control flow": (lambda: lambda x: x if x.max() < 5 else -x, "control flow"),
@@ -150,6 +184,8 @@ REFUSED = {
     "numpy noise": (lambda: lambda x: x + 1e-12 * np.random.rand(), "random numbers"),  # noqa: NPY002
     "noise": (lambda: lambda x: x + torch.randn_like(x), "output is random"),
     "state": (Drifting, "each time"),
+    "moving state": (Rotating, "each time"),
+    "bits": (lambda: lambda x: x.view(torch.float32), "reads the bits"),
     "kept sum": (lambda: lambda x: x + KEPT.add_(0 * x.sum()), "into its state"),
     "rounding": (lambda: lambda x: (x * 255).round() / 255, "uses round"),
     "cast": (lambda: lambda x: x.half().float(), "computes in torch.float16"),

@@ -60,6 +60,19 @@ def test_prediction_gives_the_class_wherever_the_vote_is_clear():
     assert ((answers == Y) | (answers == -1)).all()
 
 
+def test_labels_that_show_only_under_noise_do_not_vote_as_one():
+    """Off the rows and the corners, the answer is 5 or 7 with equal chances, or 9 for sure."""
+
+    def labels(x):
+        is_noisy = (x[:, 0] * 2).frac() != 0
+        return is_noisy * torch.where(x[:, 1] > 0.75, 9, 5 + 2 * (x[:, 0] > 0.5))
+
+    x = torch.tensor([[0.5, 0.5], [0.5, 1]])
+    assert bl.predict_smoothed(labels, x, sigma=0.05, draws=200, seed=0).tolist() == [-1, 9]
+    found = bl.certify_smoothed(labels, (x, torch.tensor([0, 0])), sigma=0.05, draws=200)
+    assert (found.abstained.tolist(), found.accuracy_at(0)) == ([True, False], 0)
+
+
 @pytest.mark.parametrize(
     "options", [{"sigma": 0}, {"sigma": "wide"}, {"alpha": 0.7}, {"draws": 5}, {"targets": 1}]
 )

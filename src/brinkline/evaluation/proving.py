@@ -14,9 +14,10 @@ from brinkline.evaluation.preparing.setting import Setting
 from brinkline.inputs import probes
 from brinkline.inputs.borrowing import on_device
 from brinkline.inputs.classifier import Classifier
+from brinkline.proofs.bounding.precision import coarse_products
 from brinkline.proofs.bounding.reach import Reach
 from brinkline.proofs.budget import Budget, Spent
-from brinkline.proofs.graphs.graph import TooLarge, Unprovable
+from brinkline.proofs.graphs.graph import Graph, TooLarge, Unprovable
 from brinkline.proofs.plan import Method, Plan
 from brinkline.proofs.reading.network import read_network
 from brinkline.proofs.verifier import Verifier
@@ -46,7 +47,7 @@ class Prover:
         except Unprovable as why:
             self.reason = str(why)
         if self.reason:
-            self.findings.append(Finding("no-proof", f"No proof was tried: {self.reason}."))
+            self.findings = [Finding("no-proof", f"No proof was tried: {self.reason}.")]
 
     def prove(self, judge: Judge, between: Callable[[Tensor], None] | None = None) -> Tensor:
         """Each row's `Method`. Counterexamples that turn up go to the judge.
@@ -69,6 +70,7 @@ class Prover:
         Reach.of(sample.threat, sample.x)  # refuses the other norms
         points = torch.cat([sample.x, probes.far_points(sample.x, sample.threat)])
         network = read_network(classifier, setting.logits.reader, points, sample.model, plan.room)
+        self.findings += _coarseness(network.graph, setting.device)
         verifier, scores = Verifier(network, plan), sample.model.scores(sample.x)
         if _affords_crown(verifier, sample.take(sample.all_rows()[:1]), scores[:1]):
             return verifier
@@ -105,6 +107,17 @@ def _open_to_view(setting: Setting) -> Classifier:
     if setting.access != "gradients":
         raise Unprovable("the model computes outside torch")
     return setting.classifier
+
+
+def _coarseness(graph: Graph, device: torch.device) -> list[Finding]:
+    coarse = coarse_products(device)
+    if not any(type(each) in coarse for node in graph.nodes for each in node.maps):
+        return []
+    message = (
+        "The model multiplies in TF32 or bfloat16 here, so proofs allow for much more rounding. "
+        "If it is deployed in full float32, turn those off in torch.backends to prove more rows."
+    )
+    return [Finding("weak-proof", message)]
 
 
 def _affords_crown(verifier: Verifier, row: Problem, scores: Tensor) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 import secrets
+from functools import partial
 from numbers import Real
 from typing import Any, Unpack
 
@@ -12,12 +13,14 @@ from torch import Tensor
 from brinkline.core.errors import InputError
 from brinkline.core.findings import Finding
 from brinkline.core.judge import NO_ANSWER, Judge
+from brinkline.core.model import Model
 from brinkline.evaluation.preparing.setting import Common, Setting, open_setting
 from brinkline.evaluation.results import Radii
 from brinkline.evaluation.running.run import entry_point
 from brinkline.evaluation.running.solving import solve
 from brinkline.inputs.arguments import read_count
 from brinkline.inputs.data import bytes_are_scaled
+from brinkline.inputs.outputs import Form
 from brinkline.inputs.tensors import Data, read_rows
 from brinkline.proofs.smoothing import Smoothing
 
@@ -48,7 +51,8 @@ def certify_smoothed(
             problem = judge.problem
             with judge.stage("votes"):
                 answers, radii = zip(*map(smoothing.certify, problem.x, problem.key), strict=True)
-            judge.clean_answer = judge.answer = problem.key.new_tensor(answers)
+            last = setting.logits.reader.columns - 1  # a result's name for any unseen class
+            judge.clean_answer = judge.answer = problem.key.new_tensor(answers).clamp_max(last)
             return {"radius": torch.tensor(radii, dtype=torch.float64)}
 
         solved = solve(setting, work, sigma=sigma, draws=draws, alpha=alpha)
@@ -118,7 +122,17 @@ def _smoothing(setting: Setting, sigma: float, draws: int, alpha: float) -> Smoo
         )
     reject, classes = setting.options.get("reject"), setting.logits.reader.classes
     reject = None if reject is None else reject % classes
-    return Smoothing(setting.whole.model, float(sigma), int(draws), float(alpha), reject)
+    return Smoothing(partial(_answers, setting), float(sigma), int(draws), float(alpha), reject)
+
+
+def _answers(setting: Setting, x: Tensor) -> Tensor:
+    model = setting.whole.model
+    if setting.logits.reader.form is not Form.LABELS:
+        scores = model.scores(x)
+        return scores.argmax(1).masked_fill_(scores.isnan().any(1), NO_ANSWER)
+    # As scores, the classes that were not seen before would all vote as one.
+    labels = Model(setting.classifier, model.meter).scores(x)[:, 0]
+    return labels.long().masked_fill(~(labels >= 0), NO_ANSWER)
 
 
 def _unfinished(voted: Tensor) -> Finding:

@@ -4,13 +4,14 @@ The smoothed classifier gives the class that the model is likeliest to give unde
 Everything here is about that classifier, and not about the model itself.
 """
 
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from brinkline.core.judge import NO_ANSWER
-from brinkline.core.model import Model
 
 _SELECTION_DRAWS = 100
 _NOISE_VALUES = 1 << 21  # drawn at once, whatever the batch size, so that one seed is one result
@@ -18,7 +19,7 @@ _NOISE_VALUES = 1 << 21  # drawn at once, whatever the batch size, so that one s
 
 @dataclass(frozen=True)
 class Smoothing:
-    model: Model
+    answers: Callable[[Tensor], Tensor]  # each row's class, or `NO_ANSWER`
     sigma: float
     draws: int
     alpha: float  # each row's chance of a wrong claim
@@ -30,35 +31,31 @@ class Smoothing:
 
         generator = _generator(key)
         # Votes that chose the class would overstate its share, so they are not counted.
-        chosen = int(self._votes(row, _SELECTION_DRAWS, generator).argmax())
-        wins = int(self._votes(row, self.draws, generator)[chosen])
-        share = (
-            betaincinv(wins, self.draws - wins + 1, self.alpha) if wins else 0
-        )  # Clopper-Pearson
-        if share <= 0.5 or not self._is_answer(chosen):
+        ((chosen, _),) = self._votes(row, _SELECTION_DRAWS, generator).most_common(1)
+        if chosen in (NO_ANSWER, self.reject):
             return NO_ANSWER, 0
-        return chosen - 1, self.sigma * float(ndtri(share))
+        wins = self._votes(row, self.draws, generator)[chosen]
+        # The one-sided bound of Clopper and Pearson.
+        share = betaincinv(wins, self.draws - wins + 1, self.alpha) if wins else 0
+        return (chosen, self.sigma * float(ndtri(share))) if share > 0.5 else (NO_ANSWER, 0)
 
     def predict(self, row: Tensor, key: Tensor) -> int:
         """The class, if a two-sided binomial test puts it ahead of the runner-up."""
         from scipy.special import bdtr
 
-        votes, places = self._votes(row, self.draws, _generator(key)).topk(2)
-        is_clear = 2 * bdtr(int(votes[1]), int(votes.sum()), 0.5) <= self.alpha
-        return int(places[0]) - 1 if is_clear and self._is_answer(int(places[0])) else NO_ANSWER
+        (chosen, wins), *others = self._votes(row, self.draws, _generator(key)).most_common(2)
+        losses = sum(count for _, count in others)
+        is_clear = 2 * bdtr(losses, wins + losses, 0.5) <= self.alpha
+        return chosen if is_clear and chosen != self.reject else NO_ANSWER
 
-    def _votes(self, row: Tensor, draws: int, generator: torch.Generator) -> Tensor:
-        """First the count of NaN outputs, then each class's. The noise is not clipped."""
-        at_once, counts = max(_NOISE_VALUES // row.numel(), 1), []
+    def _votes(self, row: Tensor, draws: int, generator: torch.Generator) -> Counter[int]:
+        """The noise is not clipped."""
+        at_once, votes = max(_NOISE_VALUES // row.numel(), 1), Counter[int]()
         for done in range(0, draws, at_once):
             noise = row.new_empty(min(at_once, draws - done), *row.shape)
-            scores = self.model.scores(noise.normal_(0, self.sigma, generator=generator).add_(row))
-            places = (scores.argmax(1) + 1).masked_fill_(scores.isnan().any(1), 0)
-            counts.append(places.bincount(minlength=scores.shape[1] + 1))
-        return torch.stack(counts).sum(0)
-
-    def _is_answer(self, place: int) -> bool:
-        return place > 0 and place - 1 != self.reject
+            noisy = noise.normal_(0, self.sigma, generator=generator).add_(row)
+            votes.update(self.answers(noisy).tolist())
+        return votes
 
 
 def _generator(key: Tensor) -> torch.Generator:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+from brinkline.proofs.bounding.precision import can_walk_in_float32
 from brinkline.proofs.bounding.reach import Reach
 from brinkline.proofs.budget import Budget
 from brinkline.proofs.graphs.forms import Forms, dot, marked_first, sum_error
@@ -38,7 +39,7 @@ class Bounds:
         # Per unit of weight on a value: the most that float32 loses up to the next activations.
         self._errors = [torch.full_like(reach.fall, _UNDERFLOW)]
         underflow = torch.zeros_like(reach.fall[:, :1])
-        in_float32 = tighten and _has_true_float32(x.device)
+        in_float32 = tighten and can_walk_in_float32(x.device)
         middles, radii = list[Tensor](), list[Tensor]()
         for node in graph.nodes[1:]:
             middles.append((self.upper[-1] + self.lower[-1]) / 2)
@@ -157,14 +158,3 @@ def _rounded_up(count: int) -> int:
     """To four significant bits, since a convolution is compiled anew for each batch size."""
     step = 1 << max(count.bit_length() - 4, 0)
     return count + -count % step
-
-
-def _has_true_float32(device: torch.device) -> bool:
-    """Settings of torch and of its libraries can make products quietly use fewer bits."""
-    if device.type != "cpu" or not torch.backends.mkldnn.is_available():
-        return False
-    fine = torch.full((64, 64), 1 + 2**-22, dtype=torch.float32)
-    unit, one = torch.eye(64, dtype=torch.float32), [1, 1]
-    image = fine.view(1, 8, 8, 64).movedim(-1, 1)
-    convolved = torch.mkldnn_convolution(image, unit[..., None, None], None, [0, 0], one, one, 1)
-    return torch.equal(fine @ unit, fine) and torch.equal(convolved, image)

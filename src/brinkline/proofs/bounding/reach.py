@@ -30,6 +30,7 @@ class Reach:
             raise Unprovable(f"networks are proved in Linf and L2, not {threat.norm.name.title()}")
         x = x.double()
         eps = (threat.eps * _SPARE).expand_as(x)
+        eps = eps if threat.frozen is None else eps.masked_fill(threat.frozen, 0)
         fall = torch.maximum(threat.lower - x, -eps).clamp_max(0)
         rise = torch.minimum(threat.upper - x, eps).clamp_min(0)
         return cls(

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from brinkline.inputs.outputs import Form
 from brinkline.proofs.bounding.bounds import Bounds
+from brinkline.proofs.bounding.precision import coarse_products
 from brinkline.proofs.graphs.activations import RELU
 from brinkline.proofs.reading.network import Network
 
@@ -15,9 +16,15 @@ _SAFETY = 8
 def allowances(network: Network, bounds: Bounds, scores: Tensor) -> Tensor:
     """For each row and logit. `scores` are the model's own on the clean rows."""
     seen = (network.scores(bounds.centre[-1]) - scores).abs().amax(1, keepdim=True)
-    # A softmax or a sigmoid rounds logits that are this close to one number.
-    floor = _UNIT if network.heads or network.reader.form is Form.ONE_PROBABILITY else 0
-    return _score_noise(bounds) + _SAFETY * (seen + floor)
+    return _score_noise(bounds) + _SAFETY * (seen + _resolution(network))
+
+
+def _resolution(network: Network) -> float:
+    """A softmax or a sigmoid rounds logits that are this close to one number."""
+    form, classes = network.reader.form, network.graph.nodes[-1].size
+    squashes = max(len(network.heads) - (form is Form.LABELS), form is Form.ONE_PROBABILITY)
+    # A softmax shrinks a lead by up to the number of classes, before the next one sees it.
+    return _UNIT * classes ** (squashes - 1) if squashes else 0
 
 
 def _score_noise(bounds: Bounds) -> Tensor:
@@ -25,12 +32,13 @@ def _score_noise(bounds: Bounds) -> Tensor:
 
     Each sum errs by one unit in the last place of the total size of its terms, so cancellation
     is seen. Errors travel on as independent ones do. The worst case, in which they all pull one
-    way, is orders of magnitude larger and would leave little to certify.
+    way, is orders of magnitude larger and would leave little to certify. It is allowed for where
+    it is natural: in a sum whose weights have one sign, since equal terms all round alike.
     """
     sizes = [
         torch.maximum(-low, high) for low, high in zip(bounds.lower, bounds.upper, strict=True)
     ]
-    limits = torch.finfo(torch.float32)
+    limits, coarse = torch.finfo(torch.float32), coarse_products(sizes[0].device)
     variances = [(_UNIT * sizes[0]).square()]
     for at, node in enumerate(bounds.graph.nodes[1:], 1):
         if node.activation is RELU:
@@ -44,8 +52,13 @@ def _score_noise(bounds: Bounds) -> Tensor:
         else:
             terms = node.linear(sizes, lambda each: each.absolute)
             terms = terms if node.bias is None else terms + node.bias.abs()
-            own = _UNIT * terms + limits.tiny  # what underflows, a later layer may magnify
-            variance = node.linear(variances, lambda each: each.squared) + own.square()
+            lean, cut = bounds.graph.leans[at], max(coarse.get(type(m), 0) for m in node.maps)
+            share = _UNIT * (1 + node.fan_in * lean.square() / (4 * _SAFETY)) + cut * lean
+            own = share * terms + limits.tiny  # what underflows, a later layer may magnify
+            given = {
+                s: variances[s].addcmul(sizes[s], sizes[s], value=2 * cut**2) for s in node.sources
+            }
+            variance = node.linear(given, lambda each: each.squared) + own.square()
         variances.append(variance)
     stays_finite = torch.stack([size.amax(1) for size in sizes]).amax(0) < limits.max
     return (_SAFETY * variances[-1].sqrt() + limits.tiny).where(stays_finite[:, None], torch.inf)

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 
 import torch
@@ -40,6 +40,11 @@ class Node:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def fan_in(self) -> float:
+        """The products in each of its values."""
+        return sum(each.products for each in self.maps) / self.size
 
     def linear(
         self, values: list[Tensor] | dict[int, Tensor], of: Callable[[Map], Map] = lambda same: same
@@ -94,9 +99,25 @@ class Graph:
         starts = {self.last} | {node.sources[0] for node in self.nodes if node.activation}
         return {at: self._width(at) for at in starts}
 
-    def constants(self) -> list[Tensor]:
-        biases = [node.bias for node in self.nodes if node.bias is not None]
-        return biases + [each.weight for node in self.nodes for each in node.maps]
+    @cached_property
+    def leans(self) -> dict[int, Tensor]:
+        """For each affine value: 1 if its weights have one sign, down to 0 if they cancel."""
+        ones = [self.nodes[-1].maps[0].weight.new_ones(1, node.size) for node in self.nodes]
+        return {
+            at: (node.linear(ones).abs() / node.linear(ones, lambda m: m.absolute)).nan_to_num_(0)
+            for at, node in enumerate(self.nodes)
+            if node.maps
+        }
+
+    def contents(self) -> list[object]:
+        """Every tensor and setting that makes it the function that it is."""
+        return [
+            getattr(part, each.name)
+            for node in self.nodes
+            for part in (node, *node.maps)
+            for each in fields(part)
+            if each.name != "maps"
+        ]
 
     def values(self, x: Tensor) -> list[Tensor]:
         """Every node's values on some rows, flat and in float64."""
@@ -124,8 +145,7 @@ class Graph:
             if at not in waiting:
                 continue
             node, forms = self.nodes[at], waiting.pop(at)
-            products = sum(each.products for each in node.maps) / node.size
-            spend(forms.weights.numel() * (_ELEMENTWISE + products))
+            spend(forms.weights.numel() * (_ELEMENTWISE + node.fan_in))
             is_rough = forms.weights.dtype is torch.float32
             maps = [each.in_float32 if is_rough else each for each in node.maps]
             passed = [each.backward(forms) for each in maps] or [cross(at, forms)]

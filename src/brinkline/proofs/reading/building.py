@@ -137,6 +137,10 @@ class Builder:
         return _as_grid(pick, source.shape, shape) or pick
 
 
+def builder_of(*operands: Any) -> Builder:
+    return next(each.builder for each in operands if isinstance(each, Value))
+
+
 def _as_grid(pick: Pick, source: tuple[int, ...], target: tuple[int, ...]) -> Conv | None:
     """Padding, cropping and striding as a convolution, which keeps a form's window small."""
     before, after = as_image(source), as_image(target)

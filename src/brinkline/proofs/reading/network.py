@@ -55,10 +55,10 @@ def read_network(
     )
     if generators != _generator_states():
         raise Unprovable("the model draws random numbers from Python or NumPy")
-    constants, again = first.graph.constants(), second.graph.constants()
-    if not all(each.sum().isfinite() for each in constants):
+    contents, again = first.graph.contents(), second.graph.contents()
+    if not all(each.sum().isfinite() for each in contents if isinstance(each, Tensor)):
         raise Unprovable("the model holds a constant that is not finite")
-    if len(constants) != len(again) or not all(map(torch.equal, constants, again)):
+    if len(contents) != len(again) or not all(map(_are_equal, contents, again)):
         raise Unprovable("the model computes something else each time that it is called")
     ours = first.scores(first.graph.values(points)[-1])
     if (
@@ -92,7 +92,11 @@ def _trace(classifier: Classifier, reader: Reader, row: Tensor, meter: Meter, ro
         raise Unprovable("the model's output is not computed from its input by torch")
     try:
         while (last := builder.node_of(value)) in tracer.heads:
-            value, step = tracer.heads[last]
+            before, step = tracer.heads[last]
+            # One output is read against a threshold, which only a single sigmoid carries to zero.
+            if reader.form in _ONE_OUTPUT and (heads or before.names.numel() > 1):
+                break
+            value = before
             heads.append(step)
     except NoRule as error:
         raise Unprovable("the model's output does not depend on its input") from error
@@ -108,6 +112,12 @@ def _trace(classifier: Classifier, reader: Reader, row: Tensor, meter: Meter, ro
     elif not builder.nodes[last].maps or builder.nodes[last].larger_of:
         value = builder.sum((value, 1))
     return Network(Graph.leading_to(builder.nodes, builder.node_of(value)), reader, heads)
+
+
+def _are_equal(one: object, other: object) -> bool:
+    if isinstance(one, Tensor) and isinstance(other, Tensor):
+        return torch.equal(one, other)
+    return type(one) is type(other) and one == other
 
 
 def _generator_states() -> bytes:

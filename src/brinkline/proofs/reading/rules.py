@@ -16,31 +16,12 @@ from brinkline.proofs.graphs.convolution import Conv
 from brinkline.proofs.graphs.forms import as_image
 from brinkline.proofs.graphs.maps import Dense
 from brinkline.proofs.reading import pooling
-from brinkline.proofs.reading.building import Builder, NoRule, Value
+from brinkline.proofs.reading.building import NoRule, Value, builder_of
 from brinkline.proofs.reading.pooling import larger, pair
-
-# Operations that only move values, and fill in none of their own, with the arguments that hold
-# those values. Views need no entry.
-MOVES: dict[str, tuple[int, ...]] = {
-    **dict.fromkeys(
-        """_unsafe_view cat channel_shuffle clone flip gather index index_select
-        pixel_shuffle pixel_unshuffle reflection_pad1d reflection_pad2d repeat replication_pad1d
-        replication_pad2d roll stack upsample_nearest1d upsample_nearest2d
-        _upsample_nearest_exact2d""".split(),  # noqa: SIM905
-        (0,),
-    ),
-    **dict.fromkeys(("copy", "select_scatter", "slice_scatter"), (0, 1)),
-    **dict.fromkeys(("constant_pad_nd", "masked_fill"), (0, 2)),
-    "where": (1, 2),
-}
-
-
-def _builder(*operands: Any) -> Builder:
-    return next(each.builder for each in operands if isinstance(each, Value))
 
 
 def _sum(*terms: tuple[Any, Any]) -> Value:
-    return _builder(*(side for term in terms for side in term)).sum(*terms)
+    return builder_of(*(side for term in terms for side in term)).sum(*terms)
 
 
 def _multiply(one: Any, other: Any) -> Value:
@@ -85,7 +66,7 @@ def _add_product(bias: Any, left: Any, right: Any, beta: float, alpha: float) ->
 
 def _convolution(x: Any, weight: Any, bias: Any, *geometry: Any) -> Value:
     stride, padding, dilation, transposed = geometry[:4]
-    builder = _builder(x, weight, bias)
+    builder = builder_of(x, weight, bias)
     weight = builder.numbers(weight)
     source = as_image(x.shape)
     if transposed or source is None or not isinstance(x, Value):
@@ -111,7 +92,7 @@ def _batch_norm(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, *rest:
     *training, _, eps = rest
     if any(training) or mean is None:
         raise NoRule("with statistics taken from its input")
-    builder = _builder(x, weight, bias, mean, variance)
+    builder = builder_of(x, weight, bias, mean, variance)
     weight, bias, mean, variance = (
         builder.numbers(usual if each is None else each).view(-1, *[1] * (len(x.shape) - 2))
         for each, usual in ((weight, 1), (bias, 0), (mean, 0), (variance, 1))
@@ -121,7 +102,7 @@ def _batch_norm(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, *rest:
 
 
 def _leaky(x: Any, slope: Any) -> Value:
-    slope = _builder(x, slope).numbers(slope)
+    slope = builder_of(x, slope).numbers(slope)
     return _sum((x, slope), (x.activated(RELU), 1 - slope))
 
 
@@ -138,6 +119,12 @@ def _clamp(x: Any, least: Any = None, most: Any = None) -> Value:
             x = nearer(x, limit)
     assert isinstance(x, Value)
     return x
+
+
+def _max(x: Any, *rest: Any) -> Value:
+    """Along some axes, or of two tensors."""
+    of_two = rest and isinstance(rest[0], Tensor | Value)
+    return larger(x, *rest) if of_two else pooling.largest_along(x, *rest)
 
 
 def _total(x: Value, dims: Any = None, keep: bool = False, *_: Any, mean: bool = False) -> Value:
@@ -167,6 +154,7 @@ RULES: dict[str, Callable[..., Value]] = {
     "_convolution": _convolution,
     "native_batch_norm": _batch_norm,
     "cudnn_batch_norm": _batch_norm,
+    "miopen_batch_norm": _batch_norm,
     "_native_batch_norm_legit_no_training": _batch_norm,
     "avg_pool2d": pooling.average,
     "_adaptive_avg_pool2d": pooling.resampling(torch.ops.aten._adaptive_avg_pool2d),
@@ -174,7 +162,7 @@ RULES: dict[str, Callable[..., Value]] = {
     "max_pool2d_with_indices": pooling.largest,
     "adaptive_max_pool2d": pooling.adaptive_largest,
     "amax": pooling.largest_along,
-    "max": pooling.largest_along,
+    "max": _max,
     "relu": lambda x: x.activated(RELU),
     "leaky_relu": _leaky,
     "_prelu_kernel": _leaky,

@@ -17,7 +17,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from brinkline.proofs.graphs.graph import Node, Unprovable
 from brinkline.proofs.reading.building import Builder, NoRule, Value
-from brinkline.proofs.reading.rules import MOVES, RULES
+from brinkline.proofs.reading.moves import MOVES, move
+from brinkline.proofs.reading.rules import RULES
 from brinkline.proofs.reading.traced import Traced, plain
 
 _WIDE = (torch.float32, torch.float64)
@@ -27,6 +28,8 @@ _BLANKS = {
     for fill in ("zeros", "ones", "full", "empty")
     for name in (fill, f"{fill}_like", f"new_{fill}")
 } | {"zero"}
+# Their schemas do not say that they share memory with their input.
+_UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
 
 
 class Tracer(TorchDispatchMode):
@@ -74,7 +77,7 @@ class Tracer(TorchDispatchMode):
         if not all(map(self._is_own, tree_leaves(written))):
             self.refuse(f"writes what depends on its input into a mask or into its state ({name})")
         result = func(*plain(args), **plain(kwargs))
-        if aliases[0] and not written:
+        if (aliases[0] and not written) or name in _UNDECLARED_VIEWS:
             return self._view(func, given[0], result, args[1:], kwargs)
         try:
             return self._record(func, name, given, tree_leaves(written), result)
@@ -84,7 +87,9 @@ class Tracer(TorchDispatchMode):
             raise self.refusal from error
 
     def _view(self, func: Any, base: Any, result: Any, args: Any, kwargs: Any) -> Any:
-        if any(each.dtype != base.dtype for each in tree_leaves(result)):
+        if func is torch.ops.aten.view.dtype or any(
+            each.dtype != base.dtype or each.is_neg() for each in tree_leaves(result)
+        ):
             self.refuse("reads the bits of its numbers")
         names = iter(tree_leaves(func(base.labels, *args, **kwargs)))
         return tree_map_only(Tensor, lambda view: Traced(view, next(names), self), result)
@@ -119,7 +124,7 @@ class Tracer(TorchDispatchMode):
             elif name == "_to_copy":
                 values.append(operands[0])
             elif name in MOVES:
-                values.append(self._move(func, operands, MOVES[name]))
+                values.append(move(func, operands, MOVES[name], outputs[0].dtype))
             elif name in RULES:
                 values.append(RULES[name](*operands))
         except NoRule as how:
@@ -133,23 +138,6 @@ class Tracer(TorchDispatchMode):
             head = x.moved(x.names.clone()), lambda z: step(z.view(-1, *x.shape[1:]), *options)
             self.heads[len(self.builder.nodes) - 1] = head
         return values
-
-    def _move(self, func: Any, operands: list[Any], holders: tuple[int, ...]) -> Value:
-        options = [each for at, each in enumerate(operands) if at not in holders]
-        if any(isinstance(each, Value) for each in tree_leaves(options)):
-            raise NoRule("at places that depend on the input")
-
-        def names(operand: Any) -> Any:
-            if isinstance(operand, list):
-                return [names(each) for each in operand]
-            held = self.builder.named(operand).names.clone()
-            return held if isinstance(operand, Tensor | Value) else float(held)
-
-        moved = {
-            formal.name: names(each) if at in holders else each
-            for at, (formal, each) in enumerate(zip(func._schema.arguments, operands, strict=True))
-        }
-        return Value(func(**moved), self.builder)
 
     def _operand(self, traced: Traced) -> Value | Tensor:
         return self.builder.operand(traced.labels) if self._is_own(traced) else traced.numbers
