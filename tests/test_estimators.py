@@ -9,7 +9,11 @@ import torch
 from sklearn.compose import make_column_transformer
 from sklearn.datasets import load_iris
 from sklearn.decomposition import PCA
-from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
+from sklearn.ensemble import (
+    HistGradientBoostingClassifier,
+    RandomForestClassifier,
+    VotingClassifier,
+)
 from sklearn.feature_selection import RFE
 from sklearn.linear_model import LinearRegression, LogisticRegression, RidgeClassifier
 from sklearn.model_selection import GridSearchCV
@@ -17,7 +21,7 @@ from sklearn.multiclass import OneVsRestClassifier
 from sklearn.naive_bayes import GaussianNB
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.neural_network import MLPClassifier
-from sklearn.pipeline import make_pipeline
+from sklearn.pipeline import make_pipeline, make_union
 from sklearn.preprocessing import FunctionTransformer, PolynomialFeatures, StandardScaler
 from sklearn.svm import SVC, LinearSVC
 
@@ -37,6 +41,7 @@ SMOOTH = {
     "polynomial": make_pipeline(PolynomialFeatures(), LogisticRegression()),
     "rbf": make_pipeline(StandardScaler(), SVC()),
     "poly": SVC(kernel="poly", degree=2, coef0=1),
+    "ties broken": SVC(gamma=300, break_ties=True, C=0.1),
     "sigmoid": SVC(kernel="sigmoid", gamma=0.5, C=9),
     "mlp": MLPClassifier((8, 8), "tanh", solver="lbfgs", max_iter=20, random_state=0),
 }
@@ -113,6 +118,33 @@ def test_a_skops_file_is_the_same_model(tmp_path, name):
     own, read = bl.load_model(estimator), bl.load_model(tmp_path / "model.skops")
     assert torch.equal(own(torch.tensor(X)), read(torch.tensor(X)))
     assert own.fingerprint == read.fingerprint != bl.load_model(estimator.fit(X, 2 - Y)).fingerprint
+
+
+def test_a_committee_is_read_from_a_skops_file(tmp_path):
+    members = [("line", LogisticRegression()), ("forest", RandomForestClassifier(2))]
+    committee = VotingClassifier(members).fit(X, Y)
+    skops.io.dump(committee, tmp_path / "model.skops")
+    answers = bl.load_model(tmp_path / "model.skops")(torch.tensor(X)).argmax(1)
+    assert answers.tolist() == committee.predict(X).tolist()
+
+
+def test_scores_are_of_the_rows_although_a_step_writes_to_its_input():
+    estimator = make_pipeline(StandardScaler(copy=False), GaussianNB()).fit(X.copy(), Y)
+    scores = bl.load_model(estimator)(torch.tensor(X))
+    assert scores.numpy() == pytest.approx(estimator.predict_proba(X.copy()))
+
+
+def test_a_column_that_one_branch_drops_and_another_reads_is_used():
+    first = make_column_transformer((StandardScaler(), [0]))
+    for other, unused in ((PCA(1), set()), (make_column_transformer((PCA(1), [1])), {2, 3})):
+        estimator = make_pipeline(make_union(first, other), RidgeClassifier()).fit(X, Y)
+        assert bl.load_model(estimator).unused_features == unused
+
+
+def test_a_scalers_slope_is_exact_on_nanosecond_timestamps():
+    estimator = make_pipeline(StandardScaler(), RidgeClassifier()).fit(1.7e18 + 1e15 * X, Y)
+    slope = bl.load_model(estimator).preparation.slope.diagonal()
+    assert slope * estimator[0].scale_ == pytest.approx(1, rel=1e-12)
 
 
 def test_no_file_runs_code_unasked(tmp_path):

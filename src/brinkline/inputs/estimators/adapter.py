@@ -27,6 +27,8 @@ class Estimator:
         self.feature_names, self.categories = self.preparation.names, self.preparation.categories
         self.unused_features = self.preparation.unused
         self.structure = structure_of(self.final)
+        # Its answer to a row is the same in every call and batch, which spares the probes.
+        self.is_steady = self.no_proof is None
         layers = twin_layers(self.final, self.structure)
         self.surrogate: nn.Sequential | None = None
         if layers is not None:
@@ -47,19 +49,23 @@ class Estimator:
                 f"the model was fitted on {self.preparation.width} features, and the rows have "
                 f"{x.shape[1]}"
             )
-        rows = self.preparation.given(x.numpy())
-        matches = np.asarray(self.estimator.predict(rows)).reshape(len(x), 1) == self.classes
+        labels = self.estimator.predict(self.preparation.given(x.numpy()))
+        matches = np.asarray(labels).reshape(len(x), 1) == self.classes
         if not matches.any(1).all():
             raise InputError("the model's predict gave a label that is not among its classes_")
         answer = torch.from_numpy(matches.argmax(1))
-        scores = self._own_scores(rows) if self.surrogate is None else self.surrogate(x)
+        scores = self._own_scores(x) if self.surrogate is None else self.surrogate(x)
         if scores is None or scores.shape != matches.shape:
             return F.one_hot(answer, len(self.classes)).double()
-        return led_by(scores.nan_to_num(0, 1e30, -1e30), answer)
+        scores = scores.nan_to_num(0, 1e30, -1e30)
+        return scores if scores.argmax(1).equal(answer) else led_by(scores, answer)
 
-    def _own_scores(self, rows: Any) -> Tensor | None:
-        for method in ("decision_function", "predict_proba"):
+    def _own_scores(self, x: Tensor) -> Tensor | None:
+        # Of an SVM that scores its duels, these are no scores of classes.
+        is_duels = getattr(self.final, "decision_function_shape", None) == "ovo"
+        for method in ("decision_function", "predict_proba")[is_duels:]:
             if hasattr(self.estimator, method):
+                rows = self.preparation.given(x.numpy())  # anew, as a step may write to its input
                 scores = torch.tensor(np.asarray(getattr(self.estimator, method)(rows), float))
                 return scores if scores.ndim == 2 else F.pad(scores[:, None], (1, 0))
         return None

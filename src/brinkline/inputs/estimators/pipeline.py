@@ -19,7 +19,7 @@ _COMMITTEES = (
 )
 _THRESHOLDS = ("TunedThresholdClassifierCV", "FixedThresholdClassifier")
 _MOST_PROBED = 5000  # features: probing a pipeline takes a square matrix of them
-_LONG_STEP = 2.0**20  # leaves the offset's rounding no part in a slope
+_LONG_STEP = 2.0**100  # leaves the offset's rounding no part in a slope
 
 
 def dense(values: Any) -> np.ndarray:
@@ -51,7 +51,7 @@ def _members(final: Any) -> list[Any]:
     if kind == "CalibratedClassifierCV":
         found = [each.estimator for each in final.calibrated_classifiers_]
     elif kind in _THRESHOLDS:
-        found = [final.estimator_]
+        found = [getattr(final, "estimator_", final.estimator)]  # one that was given fitted
     else:
         found = final.estimators_ if kind in _COMMITTEES else []
     return [member for member in found if hasattr(member, "n_features_in_")]
@@ -72,7 +72,8 @@ class Preparation:
 
     @classmethod
     def of(cls, steps: list[Any], final: Any) -> "Preparation":
-        fitted = [step for step in (*steps, final) if hasattr(step, "n_features_in_")]
+        members = _members(final)
+        fitted = [step for step in (*steps, final, *members) if hasattr(step, "n_features_in_")]
         if not fitted:
             raise InputError("the model does not take a table of numbers: it has no n_features_in_")
         names = getattr(fitted[0], "feature_names_in_", None)
@@ -82,7 +83,7 @@ class Preparation:
         if not steps and (own := getattr(final, "_preprocessor", None)) is not None:
             survey.chain([own], list(range(bare.width)))  # histogram boosting's own categories
         if not steps:
-            for member in (cls.of(*unwrapped(each)) for each in _members(final)):
+            for member in (cls.of(*unwrapped(each)) for each in members):
                 survey.adopt(member.categories, member.unused)
         if steps and bare.width > _MOST_PROBED:
             shape = Shape(False, False)

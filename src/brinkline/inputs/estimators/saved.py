@@ -20,8 +20,18 @@ _INDEXED = (
     "sklearn.neighbors._kd_tree.KDTree",
     "sklearn.neighbors._ball_tree.BallTree",
 )
+_RECORDS = (
+    "numpy.dtype",
+    "sklearn.ensemble._hist_gradient_boosting.binning._BinMapper",
+    "sklearn.multiclass._ConstantPredictor",
+    "sklearn.utils._bunch.Bunch",
+    "sklearn.utils._metadata_requests.MetadataRequest",
+    "sklearn.utils._metadata_requests.MethodMetadataRequest",
+)
 # What these modules define only computes: a fitted model keeps its scorer, splitter or optimiser.
 _ARITHMETIC = (
+    "sklearn._loss.link",
+    "sklearn._loss.loss",
     "sklearn.calibration",
     "sklearn.compose._column_transformer",
     "sklearn.feature_selection._univariate_selection",
@@ -68,7 +78,7 @@ def load_estimator(path: Path, trust_code: bool) -> Any:
 def _is_harmless(name: str) -> bool:
     module, _, member = name.rpartition(".")
     if module not in _ARITHMETIC:
-        return name in (*_INDEXED, "numpy.dtype")
+        return name in (*_INDEXED, *_RECORDS)
     # A module's members include all that it has imported.
     found = getattr(importlib.import_module(module), member, None)
     return getattr(found, "__module__", None) == module

@@ -76,6 +76,16 @@ class Trees:
         parent[self.left[inner]] = parent[self.right[inner]] = inner
         return parent
 
+    @cached_property
+    def tree(self) -> np.ndarray:
+        """Per node, the number of its tree."""
+        return np.repeat(np.arange(len(self.roots)), np.diff(self.roots, append=len(self.left)))
+
+    @cached_property
+    def noise(self) -> float:
+        """More than rounding can move a difference of two scores."""
+        return 1e-10 * float(abs(self.value).max() * len(self.roots) + abs(self.base).max())
+
     def scores(self, z: np.ndarray) -> np.ndarray:
         z = z if self.duels is None else self.duels.scores(z)
         row, node = np.repeat(np.arange(len(z)), len(self.roots)), np.tile(self.roots, len(z))
@@ -106,7 +116,7 @@ def structure_of(final: Any) -> Linear | Trees | None:
     if kind == "BaggingClassifier" and kind_of(final.estimator_) in _TREES:
         return _bagged(final)
     if kind == "AdaBoostClassifier" and kind_of(final.estimator_) in _TREES:
-        return _weighted_votes(final) if getattr(final, "algorithm", "") != "SAMME.R" else None
+        return _adaptively_boosted(final)
     if kind == "GradientBoostingClassifier" and final.init in (None, "zero"):
         return _boosted(final)
     if kind == "HistGradientBoostingClassifier" and final.is_categorical_ is None:
@@ -154,8 +164,11 @@ def _bagged(final: Any) -> Trees:
     return Trees.of(trees)
 
 
-def _weighted_votes(final: Any) -> Trees:
+def _adaptively_boosted(final: Any) -> Trees:
     trees, vote = [_nodes(tree) for tree in final.estimators_], np.eye(len(final.classes_))
+    if getattr(final, "algorithm", "") == "SAMME.R":  # the default of scikit-learn 1.5
+        least = np.finfo(float).eps
+        return Trees.of([t._replace(value=np.log(t.value.clip(least))) for t in trees], 0.0)
     weighted = zip(trees, final.estimator_weights_, strict=False)  # it may have stopped early
     return Trees.of([t._replace(value=w * vote[t.value.argmax(1)]) for t, w in weighted], 0.0)
 

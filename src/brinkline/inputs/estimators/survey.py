@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 _ENCODERS = ("OneHotEncoder", "OrdinalEncoder", "TargetEncoder")
 _IMPUTERS = ("SimpleImputer", "KNNImputer", "IterativeImputer")
 _SCALERS = ("StandardScaler", "RobustScaler", "MinMaxScaler", "MaxAbsScaler")
@@ -11,6 +13,7 @@ _PROJECTIONS = (
     *("LinearDiscriminantAnalysis", "NeighborhoodComponentsAnalysis"),
     *("GaussianRandomProjection", "SparseRandomProjection"),
 )
+_METHODS = {"predict", "predict_proba", "decision_function", "transform"}
 _FIXED = -1  # an imputer's note of a gap, which our rows never have
 
 # Per input of a step, the row's column that it is, or None if earlier steps have changed it.
@@ -23,13 +26,22 @@ class Shape(NamedTuple):
     affine: bool
     columnwise: bool  # each output rises with one input
 
+    def times(self, weight: Any) -> "Shape":
+        return self._replace(columnwise=self.columnwise and bool(np.all(np.greater(weight, 0))))
+
 
 UNCHANGED = Shape(affine=True, columnwise=True)
 
 
 def kind_of(step: Any) -> str:
-    """The name of a class of scikit-learn's own. A subclass may answer otherwise, so has none."""
-    return type(step).__name__ if type(step).__module__.startswith("sklearn.") else ""
+    """The name of a class of scikit-learn's own.
+
+    A subclass may answer otherwise, so has none. Nor has an object with a method replaced.
+    """
+    is_own = type(step).__module__.startswith("sklearn.")
+    return (
+        type(step).__name__ if is_own and _METHODS.isdisjoint(getattr(step, "__dict__", ())) else ""
+    )
 
 
 def flat(step: Any) -> list[Any]:
@@ -76,7 +88,7 @@ class Survey:
         if kind == "ColumnTransformer":
             return _common([self._branch(*each, columns) for each in _branches(step)])
         if kind == "FeatureUnion":
-            return _common([self.chain(flat(each), columns) for _, each in step.transformer_list])
+            return self._union(step, columns)
         if kind in _SCALERS:
             return Shape(not getattr(step, "clip", False), True)
         if _is_identity(step) or _fills_gaps(step) or (kind and isinstance(step, SelectorMixin)):
@@ -86,10 +98,18 @@ class Survey:
 
     def _branch(self, step: Any, places: list[int], weight: float, columns: Any) -> Shape:
         own = None if columns is None else [columns[place] for place in places]
-        is_dropped = isinstance(step, str) and step == "drop"
-        (self.dropped if is_dropped else self.used).update(set(own or ()) - {None, _FIXED})
+        (self.dropped if _is_dropped(step) else self.used).update(set(own or ()) - {None, _FIXED})
         shape = self.chain(flat(step) if places else [], own)
-        return shape._replace(columnwise=shape.columnwise and weight > 0)
+        return shape.times(weight)
+
+    def _union(self, union: Any, columns: Columns | None) -> Shape:
+        shapes, weights = [], union.transformer_weights or {}
+        for name, branch in union.transformer_list:
+            steps = flat(branch)
+            if not _is_dropped(branch) and [*map(kind_of, steps[:1])] != ["ColumnTransformer"]:
+                self.used.update(one for one in columns or () if one is not None)
+            shapes.append(self.chain(steps, columns).times(weights.get(name, 1)))
+        return _common(shapes)
 
 
 def _passed_on(step: Any, columns: Columns | None) -> Columns | None:
@@ -111,6 +131,10 @@ def _passed_on(step: Any, columns: Columns | None) -> Columns | None:
                 own = _passed_on(inner, own)
             outputs += [None] * width if own is None else own
     return outputs
+
+
+def _is_dropped(step: Any) -> bool:
+    return isinstance(step, str) and step == "drop"
 
 
 def _is_identity(step: Any) -> bool:

@@ -63,7 +63,7 @@ class SupportVectors(nn.Module):
     def __init__(self, svm: Any) -> None:
         super().__init__()
         self.kernel, self.gamma = svm.kernel, float(svm._gamma)
-        self.offset, self.degree = float(svm.coef0), svm.degree
+        self.offset, self.degree, self.breaks_ties = float(svm.coef0), svm.degree, svm.break_ties
         classes, dual, vectors = len(svm.classes_), dense(svm.dual_coef_), svm.support_vectors_
         owner = np.repeat(np.arange(classes), svm.n_support_)
         weight = np.stack(
@@ -82,9 +82,11 @@ class SupportVectors(nn.Module):
 
     def forward(self, z: Tensor) -> Tensor:
         scores = self.duels(z if self.kernel == "linear" else self._kernel(z))
-        worst = torch.cat([scores, -scores], 1)[:, self.own].amin(2)
+        own = torch.cat([scores, -scores], 1)[:, self.own]
         votes = torch.cat([scores > 0, scores <= 0], 1)[:, self.own].sum(2)
-        return led_by(worst, votes.argmax(1))
+        if self.breaks_ties:
+            votes = votes + F.softsign(own.sum(2)) / 3
+        return led_by(own.amin(2), votes.argmax(1))
 
     def _kernel(self, z: Tensor) -> Tensor:
         products = z @ self.vectors.T
