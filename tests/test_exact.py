@@ -16,13 +16,16 @@ from sklearn.ensemble import (
     RandomForestClassifier,
 )
 from sklearn.linear_model import LogisticRegression
-from sklearn.pipeline import make_pipeline
+from sklearn.pipeline import FeatureUnion, make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC, LinearSVC
 from sklearn.tree import DecisionTreeClassifier
 
 import brinkline as bl
 from brinkline.evaluation import exact_first
+from brinkline.inputs.estimators.survey import Shape
+from brinkline.proofs.structured.linear import LinearSolver
+from brinkline.proofs.structured.program import Program
 from brinkline.proofs.structured.trees import TreeSolver
 
 POWERS = {"linf": np.inf, "l2": 2, "l1": 1, "l0": 0}
@@ -170,6 +173,61 @@ def test_a_subclass_is_not_proved_by_its_parents_rule():
 
     model, _, _ = fitted(Stricter(), 2)
     assert bl.load_model(model).no_proof == "there is no exact method for this Stricter"
+
+
+def test_a_replaced_predict_is_not_proved_by_the_classes_rule():
+    model, _, _ = fitted(LogisticRegression(), 2)
+    model.predict = lambda x: (model.decision_function(x) > 3).astype(int)
+    assert bl.load_model(model).no_proof
+
+
+@pytest.mark.parametrize("is_seen", [True, False])
+def test_a_step_that_turns_a_column_round_gives_no_false_proof(monkeypatch, is_seen):
+    if not is_seen:  # then the thresholds, carried back, disagree with predict
+        monkeypatch.setattr(Shape, "times", lambda shape, weight: shape)
+    turned = FeatureUnion([("all", StandardScaler())], transformer_weights={"all": -1})
+    model, x, y = fitted(make_pipeline(turned, DecisionTreeClassifier(max_depth=2)), 2)
+    result = bl.certify(model, (x, y), eps=SIDE - 1, **WHOLE)
+    assert result.certified_accuracy == result.robust_accuracy == 0
+
+
+@pytest.mark.parametrize(("scale", "start"), [(1e11, 0), (1e15, 1.7e18)])
+def test_a_columns_units_do_not_change_the_answer(scale, start):
+    _, x, y = fitted(LogisticRegression(), 4, whole=False, rows=90)
+    found = []
+    for rows, whole in ((x, None), ((x * scale + start).round(), [0, 1, 2])):
+        model = make_pipeline(StandardScaler(), LogisticRegression()).fit(rows, y)
+        threat = {"eps": "30%", "bounds": "data", "integer": whole}
+        found.append(bl.evaluate(model, (rows[:20], y[:20]), targets=(y[:20] + 1) % 4, **threat))
+    assert found[0].certified.tolist() == found[1].certified.tolist() == (~found[1].broken).tolist()
+    assert 0 < found[0].certified_accuracy < found[0].clean_accuracy
+
+
+def test_factors_that_the_solver_drops_do_not_make_a_program_infeasible():
+    program = Program()
+    amount = program.variables(1, high=1e12)
+    program.require(1, (0, amount, 1e-10), low=1)
+    assert program.solve(amount, 0, np.inf, best=False).bound < np.inf
+
+
+def test_a_program_that_only_fractions_solve_is_infeasible():
+    program = Program()
+    pair = program.variables(2, whole=True)
+    program.require(1, (0, pair, 2), low=1, high=1)
+    assert program.solve(pair, 1, np.inf, best=True).bound == np.inf
+
+
+@pytest.mark.parametrize("norm", POWERS)
+def test_a_plain_linear_model_needs_no_work_row_by_row(monkeypatch, norm):
+    model, x, y = fitted(LogisticRegression(), 4, whole=False, rows=30)
+    options = {"norm": norm, "bounds": (0, SIDE - 1)}
+    with monkeypatch.context() as patch:
+        patch.setattr(LinearSolver, "answer", None)
+        found = bl.distance(model, (x, y), **options)
+    assert found.exact.all()
+    # Some class is reached first, and aiming at it takes the other route.
+    aimed = bl.distance(model, (x, y), targets=model.predict(found.adversarial.numpy()), **options)
+    assert found.distance.numpy() == pytest.approx(aimed.distance.numpy(), rel=2e-4)
 
 
 def test_a_forests_work_is_kept_in_parts(monkeypatch):

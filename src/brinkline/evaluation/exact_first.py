@@ -57,8 +57,7 @@ class ExactFirst:
 
     def break_quickly(self, judge: Judge) -> None:
         """For the curve of accuracy against radius."""
-        judge.submit_clean()
-        self.solver.settle(judge, _CURVE_SHARE * self.seconds)
+        self.solver.attack(judge, _CURVE_SHARE * self.seconds)
 
     def _search_rest(self, judge: Judge, is_open: Tensor, search: Search | None) -> None:
         if not is_open.any():

@@ -7,7 +7,6 @@ from brinkline.proofs.structured.leaves import Leaves
 from brinkline.proofs.structured.program import TOLERANCE, Program
 
 _GRAIN = 64  # sums of shares that are multiples of one over this are exact, and so are their ties
-_ROUNDING = 1e-10
 _MOST_MOVES = 100
 
 
@@ -21,8 +20,7 @@ class Contest:
         if trees.first_wins_ties and not (leaves.value * _GRAIN % 1).any():
             self.least = self.enough = tie + np.where(others < rival, 0.5, -0.5) / _GRAIN
         else:
-            noise = _ROUNDING * (abs(leaves.value).max() * len(trees.roots) + abs(trees.base).max())
-            self.least, self.enough = tie - noise, tie + noise
+            self.least, self.enough = tie - trees.noise, tie + trees.noise
         best = np.maximum.reduceat(self.gain, np.flatnonzero(np.diff(leaves.tree, prepend=-1)))
         self.loss = best[leaves.tree] - self.gain  # against the best leaf of the same tree
         self.spare = best.sum(0) - self.least

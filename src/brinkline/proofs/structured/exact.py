@@ -2,11 +2,13 @@
 
 import math
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from brinkline.core.judge import Judge
@@ -17,7 +19,7 @@ from brinkline.inputs.classifier import Classifier
 from brinkline.inputs.estimators.adapter import Estimator
 from brinkline.inputs.estimators.pipeline import Preparation
 from brinkline.inputs.estimators.structure import Linear, Trees
-from brinkline.proofs.structured.linear import LinearScores
+from brinkline.proofs.structured.linear import LinearSolver
 from brinkline.proofs.structured.room import PRECISION, Question, Room
 from brinkline.proofs.structured.spaces import ByColumn, ByProjection
 from brinkline.proofs.structured.trees import TreeSolver
@@ -25,7 +27,7 @@ from brinkline.proofs.structured.trees import TreeSolver
 _POWERS = {"linf": math.inf, "l2": 2, "l1": 1, "l0": 0}
 _PATIENCE = 1.0  # seconds between two calls of the judge, each of which is dear
 
-Solver = LinearScores | TreeSolver
+Solver = LinearSolver | TreeSolver
 
 
 def exact_solver(classifier: Classifier) -> "Exact | None":
@@ -47,50 +49,43 @@ class Exact:
 
     def settle(self, judge: Judge, seconds: float) -> Tensor:
         """Breaks the rows that can be broken. Says for which rows it is proved that none can."""
-        floor = self._floors(judge, seconds)
-        return (floor >= _radius(judge.problem)) & ~judge.success
+        return self._solve(judge, seconds, checked=True) & ~judge.success
 
     def closest(self, judge: Judge, seconds: float) -> Tensor:
         """Says for which rows the judge now holds the closest example, or none exists."""
-        floor, distance = self._floors(judge, seconds), judge.distance
-        is_count = judge.problem.threat.norm.counts
-        smaller = distance - 1 if is_count else distance * (1 - 2 * PRECISION)
-        return (floor >= smaller) | (distance == 0)
+        return self._solve(judge, seconds, checked=True)
 
-    def _floors(self, judge: Judge, seconds: float) -> Tensor:
-        """Per row, a size up to which it is proved that there is no example."""
-        problem = judge.problem
-        floors = problem.x.new_full((len(problem),), -1)
-        threat = problem.threat
-        if (threat.norm.name not in _POWERS and problem.x.ndim > 3) or threat.grid_start:
-            return floors
+    def attack(self, judge: Judge, seconds: float) -> None:
+        """As `settle`, where no proof is wanted and the judge need not have seen the rows."""
+        self._solve(judge, seconds, checked=False)
+
+    def _solve(self, judge: Judge, seconds: float, checked: bool) -> Tensor:
+        """Says for which rows nothing is left to find."""
+        problem, threat = judge.problem, judge.problem.threat
+        is_known = threat.norm.name in _POWERS or problem.x.ndim <= 3
+        if not is_known or threat.grid_start or judge.success.all():
+            return judge.distance == 0
         preparation, solver = self._prepared(problem)
         rooms, wanted = _rooms(problem), problem.goal.wanted.cpu().numpy()
-        prepared = preparation(_flat(problem.x))
-        if not _agrees(self.structure, prepared, judge.clean_answer.cpu().numpy()):
-            return floors
-        is_open, radius = ~judge.success.cpu().numpy(), _radius(problem)
-        if isinstance(solver, LinearScores):
-            is_safe = solver.out_of_reach(rooms, prepared, wanted, radius)
-            floors[torch.from_numpy(is_safe)] = radius
-            is_open &= ~is_safe
-        waiting: list[tuple[int, np.ndarray]] = []
-        last_call, nearest = time.monotonic(), problem.threat.eps is None
-        end = problem.model.meter.deadline
-        for row in np.flatnonzero(is_open).tolist():
-            deadline = min(time.monotonic() + seconds, end)
-            about = rooms.row(row), prepared[row], wanted[row], radius, nearest
-            found = solver.answer(Question(*about, deadline, partial(_fools, judge, row)))
-            floors[row] = found.floor
-            waiting += [(row, point) for point in found.points]
-            if time.monotonic() > end:
-                raise OutOfTime
-            # Past the run's end, the judge takes no more.
-            if time.monotonic() > last_call + min(_PATIENCE, (end - last_call) / 2):
-                _submit(judge, waiting)
-                waiting, last_call = [], time.monotonic()
-        _submit(judge, waiting)
-        return floors
+        prepared, nearest = preparation(rooms.origin), threat.eps is None
+        batch = Question(rooms, prepared, wanted, _radius(problem), nearest)
+        if checked and not _agrees(solver.scores(batch), judge.clean_answer.cpu().numpy()):
+            return judge.distance == 0
+        floors = np.full(len(problem), -1.0)  # no example has this size or less
+
+        def is_settled() -> np.ndarray:
+            size = judge.distance.cpu().numpy()
+            if nearest:
+                return (floors >= rooms.below(size, 2 * PRECISION)) | (size == 0)  # type: ignore[no-any-return]
+            return (floors >= batch.radius) | (size < math.inf)
+
+        rows = np.flatnonzero(~is_settled())
+        floors[rows], points = solver.at_once(batch.take(rows))
+        has_point = ~np.isnan(points[:, 0])
+        _submit(judge, rows[has_point], points[has_point])
+        for row, floor in _one_by_one(solver, judge, batch, ~is_settled(), seconds):
+            floors[row] = max(floors[row], floor)
+        return torch.from_numpy(is_settled()).to(problem.x.device)
 
     def _prepared(self, problem: Problem) -> tuple[Preparation, Solver]:
         if self._ready is None:
@@ -103,16 +98,36 @@ class Exact:
 
 def _solver(structure: Linear | Trees, preparation: Preparation, problem: Problem) -> Solver:
     if isinstance(structure, Linear):
-        return LinearScores(structure, preparation)
+        return LinearSolver(structure, preparation)
     if structure.duels is None and preparation.shape.columnwise:
         levels = _per_feature(problem.threat.levels, problem)
         return TreeSolver(ByColumn(structure, preparation, levels))
     return TreeSolver(ByProjection(structure, preparation))
 
 
-def _agrees(structure: Linear | Trees, prepared: np.ndarray, answers: np.ndarray) -> bool:
+def _one_by_one(
+    solver: Solver, judge: Judge, batch: Question, is_open: np.ndarray, seconds: float
+) -> Iterator[tuple[int, float]]:
+    """Each row with its floor. By the end, the judge has seen all examples."""
+    rows: list[int] = []
+    points: list[np.ndarray] = []
+    last_call, end = time.monotonic(), judge.problem.model.meter.deadline
+    for row in np.flatnonzero(is_open).tolist():
+        deadline, fools = min(time.monotonic() + seconds, end), partial(_fools, judge, row)
+        found = solver.answer(replace(batch.take(row), deadline=deadline, fools=fools))
+        rows, points = rows + [row] * len(found.points), points + found.points
+        if time.monotonic() > end:
+            raise OutOfTime
+        # Past the run's end, the judge takes no more.
+        if time.monotonic() > last_call + min(_PATIENCE, (end - last_call) / 2):
+            _submit(judge, rows, points)
+            rows, points, last_call = [], [], time.monotonic()
+        yield row, found.floor
+    _submit(judge, rows, points)
+
+
+def _agrees(scores: np.ndarray, answers: np.ndarray) -> bool:
     """Nothing is proved of a model that does not answer as its parts say."""
-    scores = structure.scores(prepared)
     behind = scores.max(1) - scores[np.arange(len(scores)), answers]
     return bool((behind <= 1e-9 * abs(scores).max()).all())
 
@@ -145,13 +160,13 @@ def _per_feature(values: Tensor | None, problem: Problem) -> np.ndarray:
     return _flat(values.expand_as(problem.x[:1]))[0]  # type: ignore[no-any-return]
 
 
-def _submit(judge: Judge, examples: list[tuple[int, np.ndarray]]) -> Tensor:
+def _submit(judge: Judge, rows: ArrayLike, points: ArrayLike) -> Tensor:
     """Just these points: `Judge.submit` would try others where they fail."""
     x = judge.problem.x
-    rows = torch.tensor([row for row, _ in examples], dtype=torch.long, device=x.device)
-    points = torch.from_numpy(np.array([point for _, point in examples])).to(x)
-    return judge.submit_once(rows, points.view(len(rows), *x.shape[1:]))
+    places = torch.as_tensor(rows, dtype=torch.long, device=x.device)
+    shaped = np.reshape(points, (len(places), *x.shape[1:]))
+    return judge.submit_once(places, torch.from_numpy(shaped).to(x))
 
 
 def _fools(judge: Judge, row: int, point: np.ndarray) -> bool:
-    return bool(_submit(judge, [(row, point)]))
+    return bool(_submit(judge, [row], point))

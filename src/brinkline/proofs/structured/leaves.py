@@ -17,19 +17,22 @@ class Splits:
         self.cut = np.empty_like(order)  # equal splits share a number
         self.cut[order] = np.concatenate([[0], np.cumsum(is_new)])
 
-    def reachable(self, origin: np.ndarray, low: np.ndarray, high: np.ndarray) -> "Leaves":
-        trees, found, level = self.trees, [], self.trees.roots
+    def within(self, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For a batch of boxes: each box's number beside each leaf that it reaches, in order."""
+        trees, found, (count, width) = self.trees, [], low.shape
+        box, level = np.repeat(np.arange(count), len(trees.roots)), np.tile(trees.roots, count)
         while len(level):
             is_leaf = trees.left[level] == LEAF
-            found.append(level[is_leaf])
-            level = level[~is_leaf]
-            feature, edge = self.feature[level], self.edge[level]
-            sides = (
-                trees.left[level[low[feature] <= edge]],
-                trees.right[level[high[feature] > edge]],
-            )
-            level = np.concatenate(sides)
-        leaves = np.sort(np.concatenate(found))
+            found.append(box[is_leaf] * len(trees.left) + level[is_leaf])
+            box, level = box[~is_leaf], level[~is_leaf]
+            place, edge = box * width + self.feature[level], self.edge[level]
+            left, right = low.take(place) <= edge, high.take(place) > edge
+            box = np.concatenate([box[left], box[right]])
+            level = np.concatenate([trees.left[level[left]], trees.right[level[right]]])
+        return np.divmod(np.sort(np.concatenate(found)), len(trees.left))
+
+    def reachable(self, origin: np.ndarray, low: np.ndarray, high: np.ndarray) -> "Leaves":
+        trees, leaves = self.trees, self.within(low[None], high[None])[1]
         steps, leaf, below = [], np.arange(len(leaves)), leaves
         while len(below):
             node = trees.parent[below]
@@ -41,7 +44,7 @@ class Splits:
         leaf, node, goes_right = np.concatenate(steps, 1)
         _, first, cut = np.unique(self.cut[node], return_index=True, return_inverse=True)
         slots = Slots.between(self, node[first], origin, low, high)
-        tree = np.searchsorted(trees.roots, leaves, "right") - 1
+        tree = trees.tree[leaves]
         turns = np.stack([leaf, node, goes_right, cut])
         return Leaves(slots, tree, trees.value[leaves], turns, slots.merged(leaf, cut, goes_right))
 

@@ -15,6 +15,7 @@ from brinkline.proofs.structured.room import Room
 # The solver's own tolerance. Programs are scaled to about 1, and loosened by this much, so that
 # "infeasible" is not said of a case on the edge.
 TOLERANCE = 1e-6
+_TINY = 1e-9  # its small_matrix_value
 _OPTIMAL, _INFEASIBLE = 0, 2
 _FIRST_TANGENTS = (0.03, 0.1, 0.25, 0.5, 1)
 
@@ -47,36 +48,51 @@ class Program:
 
     def solve(self, variables: np.ndarray, cost: Any, deadline: float, best: bool) -> Solution:
         """The cheapest solution if `best`, and otherwise the first found."""
-        seconds = deadline - time.monotonic()
-        if seconds <= 0:
-            return Solution(None, -math.inf)
         objective = np.zeros(self.width)
         objective[variables] = cost
-        row, column, factor = map(np.concatenate, zip(*self._entries, strict=True))
-        places = row.astype(np.int32), column.astype(np.int32)
-        matrix = scipy.sparse.csc_array((factor.astype(float), places), (self._height, self.width))
         low, high, whole = np.concatenate(self._variables, 1)
-        # Some releases of the solver print a line of their own debugging, whatever they are told.
-        with open(os.devnull, "w") as nowhere, output_sent_to(nowhere.fileno()):
-            result = scipy.optimize.milp(
-                objective,
-                integrality=whole,
-                bounds=scipy.optimize.Bounds(low, high),
-                constraints=scipy.optimize.LinearConstraint(
-                    matrix, *np.concatenate(self._limits, 1)
-                ),
-                options={
-                    "time_limit": min(seconds, 1e9),
-                    "mip_rel_gap": TOLERANCE if best else 1e9,
-                    "presolve": False,  # it costs more than it saves on what pruning leaves
-                },
-            )
-        # SciPy gives the same status to a program that the solver refuses to read.
-        if result.status == _INFEASIBLE and "infeasible" in result.message:
-            return Solution(None, math.inf)
-        if result.status != _OPTIMAL:
-            return Solution(result.x, -math.inf)
-        return Solution(result.x, result.mip_dual_bound if whole.any() else result.fun)
+        given = objective, scipy.optimize.Bounds(low, high), self._sums(np.maximum(-low, high))
+        # Fractions are several times quicker, and seldom allow what whole numbers do not.
+        relaxed = _call_solver(*given, np.zeros_like(whole), deadline, best)
+        values = relaxed.values
+        if values is None or (abs(values - values.round()) * whole < 1e-9).all():
+            return relaxed
+        return _call_solver(*given, whole, deadline, best)
+
+    def _sums(self, largest: np.ndarray) -> Any:
+        """The solver takes tiny factors for zero, so the limits give way by what those can add."""
+        row, column, factor = map(np.concatenate, zip(*self._entries, strict=True))
+        is_tiny = (factor != 0) & (abs(factor) <= _TINY)
+        lost = abs(factor[is_tiny]) * largest[column[is_tiny]]
+        lost = np.bincount(row[is_tiny], lost, self._height)
+        places = row.astype(np.int32), column.astype(np.int32)  # SciPy 1.11 takes no others
+        matrix = scipy.sparse.csc_array((factor.astype(float), places), (self._height, self.width))
+        low, high = np.concatenate(self._limits, 1)
+        return scipy.optimize.LinearConstraint(matrix, low - lost, high + lost)
+
+
+def _call_solver(
+    objective: np.ndarray, bounds: Any, sums: Any, whole: np.ndarray, deadline: float, best: bool
+) -> Solution:
+    seconds = deadline - time.monotonic()
+    if seconds <= 0:
+        return Solution(None, -math.inf)
+    options = {
+        "time_limit": min(seconds, 1e9),
+        "mip_rel_gap": TOLERANCE if best else 1e9,
+        "presolve": False,  # it costs more than it saves on what pruning leaves
+    }
+    # Some releases of the solver print a line of their own debugging, whatever they are told.
+    with open(os.devnull, "w") as nowhere, output_sent_to(nowhere.fileno()):
+        result = scipy.optimize.milp(
+            objective, integrality=whole, bounds=bounds, constraints=sums, options=options
+        )
+    # SciPy gives the same status to a program that the solver refuses to read.
+    if result.status == _INFEASIBLE and "infeasible" in result.message:
+        return Solution(None, math.inf)
+    if result.status != _OPTIMAL:
+        return Solution(result.x, -math.inf)
+    return Solution(result.x, result.mip_dual_bound if whole.any() else result.fun)
 
 
 class Ball:
@@ -85,9 +101,10 @@ class Ball:
     def __init__(self, program: Program, room: Room, scale: float) -> None:
         self.program, self.room = program, room
         self.free = free = np.flatnonzero(room.low < room.high)
-        count, is_whole = len(free), room.levels[free] > 0
         low, high = (room.low - room.origin)[free], (room.high - room.origin)[free]
         length = high - low if room.power == 0 else scale * room.unit[free]
+        # Steps too fine for the solver's tolerance are left to `point`, which rounds.
+        count, is_whole = len(free), (room.levels[free] > 0) & (length * TOLERANCE < 1)
         self.step = np.where(is_whole, 1 / room.levels[free].clip(1), length)
         low, high = (
             np.where(is_whole, np.round(v / self.step), v / self.step) for v in (low, high)

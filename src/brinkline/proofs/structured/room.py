@@ -1,13 +1,15 @@
-"""The changes allowed to one row, and the smallest that reaches a half-space."""
+"""The changes allowed to a row or a batch of rows, and the smallest that reaches a half-space."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
 # The judge allows a millionth of a millionth over the radius, so proofs cover a little more.
 COVER = 1 + 1e-11
+_SPARE = 1 + 1e-13  # the part of that allowance which an example may use
 PRECISION = 5e-5  # of a smallest change
 
 
@@ -20,9 +22,8 @@ class Room:
     levels: np.ndarray  # as in `Grid`
     power: float  # of the norm: 0, 1, 2 or inf
 
-    def row(self, place: int) -> "Room":
-        """One of a batch. Only `within` and `slopes` work on the batch itself."""
-        return replace(self, origin=self.origin[place], low=self.low[place], high=self.high[place])
+    def take(self, rows: int | np.ndarray | None) -> "Room":
+        return replace(self, origin=self.origin[rows], low=self.low[rows], high=self.high[rows])
 
     def costs(self, change: np.ndarray, features: np.ndarray | slice = slice(None)) -> np.ndarray:
         """What adds up to `budget` over the features. In Linf only the largest counts."""
@@ -32,15 +33,15 @@ class Room:
     def budget(self, radius: float) -> float:
         return radius**2 if self.power == 2 else radius
 
-    def size(self, change: np.ndarray) -> float:
+    def size(self, change: np.ndarray) -> Any:
         costs = self.costs(change)
-        total = float(costs.max() if self.power == math.inf else costs.sum())
-        return math.sqrt(total) if self.power == 2 else total
+        total = costs.max(-1) if self.power == math.inf else costs.sum(-1)
+        return np.sqrt(total) if self.power == 2 else total
 
-    def holds(self, point: np.ndarray, radius: float) -> bool:
-        return self.size(point - self.origin) <= radius * (1 + 1e-13)
+    def holds(self, point: np.ndarray, radius: float) -> Any:
+        return self.size(point - self.origin) <= radius * _SPARE
 
-    def below(self, size: float, precision: float = PRECISION) -> float:
+    def below(self, size: Any, precision: float = PRECISION) -> Any:
         """The largest size that counts as smaller."""
         return size - 1 if self.power == 0 else size * (1 - precision)
 
@@ -60,6 +61,8 @@ class Room:
 
     def moved(self, change: np.ndarray) -> np.ndarray:
         """The point, with any value between two of the grid's taken to the farther."""
+        if not self.levels.any():
+            return (self.origin + change).clip(self.low, self.high)  # type: ignore[no-any-return]
         steps = self.levels.clip(1)
         whole = np.sign(change) * np.ceil(abs(change) * steps - 1e-6) / steps
         point = self.nearest(self.origin + np.where(self.levels > 0, whole, change))
@@ -78,26 +81,37 @@ class Room:
         dual = {2: 2, math.inf: 1}.get(self.power, math.inf)
         return np.linalg.norm(pulls * self.unit, dual, axis=1)  # type: ignore[no-any-return]
 
-    def smallest(self, pull: np.ndarray, need: float) -> np.ndarray | None:
-        """The smallest change that gains `need` along `pull`, grid aside; None if none does."""
-        change, room = np.zeros_like(pull), self._along(pull) / self.unit
-        if need <= 0:
-            return change
-        free = np.flatnonzero((pull != 0) & (room > 0))
-        rate, room = abs(pull[free]) * self.unit[free], room[free]
-        if rate @ room < need:
-            return None
+    def smallest(self, pull: np.ndarray, need: Any) -> np.ndarray:
+        """The smallest change that gains `need` along `pull`, grid aside; NaN if none does.
+
+        `need` may have one more axis than the batch, in front.
+        """
+        need, room = np.asarray(need)[..., None], self._along(pull) / self.unit
+        is_free = (pull != 0) & (room > 0)
+        rate, room = abs(pull) * self.unit * is_free, np.where(is_free, room, 0)
         # In L0 and L1 the features go to their limits in turn, and otherwise all move together.
-        speed = rate if self.power == 2 else np.ones_like(rate)
-        order = np.argsort({0: -rate * room, 1: -rate}.get(int(min(self.power, 2)), room / speed))
-        free, rate, room, speed = free[order], rate[order], room[order], speed[order]
-        left = need - np.concatenate([[0], np.cumsum(rate * room)[:-1]])
-        if self.power < 2:
-            taken = left / rate
-        else:
-            taken = speed * (left / np.cumsum((rate * speed)[::-1])[::-1]).max()
-        change[free] = taken.clip(0, room) * self.unit[free] * np.sign(pull[free])
-        return change
+        speed, most = rate if self.power == 2 else is_free, rate * room
+        with np.errstate(divide="ignore", invalid="ignore"):
+            turn = room / speed if self.power >= 2 else -rate if self.power else -most
+            order = turn.argsort()
+            rows = np.arange(0, order.size, len(self.unit)).reshape(*order.shape[:-1], 1)
+            order += rows  # as places in the flattened batch
+            before = np.zeros_like(most)
+            np.cumsum(most.take(order[..., :-1]), -1, out=before[..., 1:])
+            if self.power < 2:
+                before.put(order, before.copy())
+                taken = (need - before) / rate
+            else:
+                pace = (rate * speed).take(order[..., ::-1]).cumsum(-1)[..., ::-1]
+                taken = speed * np.where(pace > 0, (need - before) / pace, 0).max(-1, keepdims=True)
+        change = np.fmin(taken.clip(0), room) * np.copysign(self.unit, pull)
+        return np.where(most.sum(-1, keepdims=True) < need, np.nan, change)
+
+    def floor(self, smallest: np.ndarray) -> Any:
+        """A size that is too small for what such a change gains."""
+        size = self.size(smallest)
+        floor = np.where(size > 0, self.below(size, COVER - 1), -1)
+        return np.where(np.isnan(size), np.inf, floor)[()]
 
     def _along(self, pull: np.ndarray) -> np.ndarray:
         return np.where(pull > 0, self.high - self.origin, self.origin - self.low)  # type: ignore[no-any-return]
@@ -112,16 +126,18 @@ class Question:
     wanted: np.ndarray  # bool per class
     radius: float
     nearest: bool
-    deadline: float  # on the monotonic clock
-    fools: Callable[[np.ndarray], bool]  # asks the judge, which is slow: for ties
+    deadline: float = math.inf  # on the monotonic clock
+    fools: Callable[[np.ndarray], bool] = lambda point: False  # asks the slow judge, for ties
+
+    def take(self, rows: int | np.ndarray | None) -> "Question":
+        room, prepared, wanted = self.room.take(rows), self.prepared[rows], self.wanted[rows]
+        return replace(self, room=room, prepared=prepared, wanted=wanted)
 
 
 @dataclass
 class Answer:
     floor: float  # proved: no example has a size of this or less
-    points: list[np.ndarray] = field(
-        default_factory=list
-    )  # for the judge, the closest sure one last
+    points: list[np.ndarray] = field(default_factory=list)  # the closest sure one comes last
     size: float = math.inf  # of the closest of them that is sure to be an example
 
     def offer(self, room: Room, point: np.ndarray) -> None:
@@ -135,5 +151,5 @@ class Answer:
 
     def is_settled(self, question: Question) -> bool:
         if not question.nearest:
-            return self.size <= question.radius * (1 + 1e-13) or self.floor >= question.radius
-        return self.floor >= min(question.room.below(self.size), question.radius)
+            return self.size <= question.radius * _SPARE or self.floor >= question.radius
+        return bool(self.floor >= min(question.room.below(self.size), question.radius))

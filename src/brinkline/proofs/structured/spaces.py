@@ -1,13 +1,15 @@
 """How the features that trees split on depend on the row: column by column, or linearly."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
 from brinkline.inputs.estimators.pipeline import Preparation
 from brinkline.inputs.estimators.structure import LEAF, Linear, Trees
 from brinkline.proofs.structured.leaves import Leaves, Slots, Splits
-from brinkline.proofs.structured.linear import Affine, LinearScores, enter
+from brinkline.proofs.structured.linear import LinearScores
+from brinkline.proofs.structured.polytope import Affine, enter
 from brinkline.proofs.structured.program import TOLERANCE, Ball, Program
 from brinkline.proofs.structured.room import COVER, Answer, Question
 
@@ -35,10 +37,18 @@ class ByColumn:
         feature = np.where(source >= 0, source, preparation.width + trees.feature)
         self.splits = Splits(trees, feature, edge, past)
 
-    def reachable(self, question: Question) -> Leaves:
+    def scores(self, batch: Question) -> np.ndarray:
+        """From the thresholds as they were carried back, so that a fault in those shows."""
+        trees = replace(self.splits.trees, feature=self.splits.feature, threshold=self.splits.edge)
+        return trees.scores(np.hstack([batch.room.origin, batch.prepared]))
+
+    def box(self, question: Question) -> list[np.ndarray]:
+        """The row, and the lowest and highest values within reach, as the splits number them."""
         room = question.room.within(question.radius)
-        box = (np.concatenate([v, question.prepared]) for v in (room.origin, room.low, room.high))
-        leaves = self.splits.reachable(*box)
+        return [np.hstack([v, question.prepared]) for v in (room.origin, room.low, room.high)]
+
+    def reachable(self, question: Question) -> Leaves:
+        leaves = self.splits.reachable(*self.box(question))
         return leaves.affordable(self.costs(question, leaves.slots), COVER**2)
 
     def costs(self, question: Question, slots: Slots) -> np.ndarray:
@@ -90,15 +100,16 @@ class ByProjection:
 
     def __init__(self, trees: Trees, preparation: Preparation) -> None:
         count = preparation.slope.shape[1]
-        self.scores = LinearScores(
-            trees.duels or Linear(np.eye(count), np.zeros(count)), preparation
-        )
+        self.map = LinearScores(trees.duels or Linear(np.eye(count), np.zeros(count)), preparation)
         self.splits = Splits(
             trees, trees.feature, trees.threshold, np.nextafter(trees.threshold, np.inf)
         )
 
+    def scores(self, batch: Question) -> np.ndarray:
+        return self.splits.trees.scores(batch.prepared)
+
     def reachable(self, question: Question) -> Leaves:
-        room, z = question.room.within(question.radius), self.scores.at(question)
+        room, z = question.room.within(question.radius), self.map.at(question)
         fall, rise = (room.most_gain(way * z.pulls, question.radius) + z.noise for way in (-1, 1))
         return self.splits.reachable(z.at_row, z.at_row - fall, z.at_row + rise)
 
@@ -106,8 +117,8 @@ class ByProjection:
         return np.zeros(len(slots.owner))
 
     def span(self, question: Question) -> tuple[float, float]:
-        room, z, splits = question.room, self.scores.at(question), self.splits
-        feature = splits.feature[is_split := splits.trees.left != LEAF]
+        room, z, splits = question.room, self.map.at(question), self.splits
+        feature = splits.feature[is_split := (splits.trees.left != LEAF) & (splits.edge < np.inf)]
         gaps = (
             abs(splits.edge[is_split] - z.at_row[feature])
             / room.slopes(z.pulls).clip(1e-300)[feature]
@@ -122,7 +133,7 @@ class ByProjection:
         room = question.room.within(question.radius)
         if not Ball.can_describe(room):
             return None
-        ball, z = Ball(program, room, question.radius), self.scores.at(question)[slots.features]
+        ball, z = Ball(program, room, question.radius), self.map.at(question)[slots.features]
         ball.limit(1)
         each, owner = np.arange(len(slots.features)), slots.owner[slots.left_of]
         width = slots.high[slots.last] - slots.low[slots.first]
@@ -134,7 +145,7 @@ class ByProjection:
         return ball
 
     def enter(self, question: Question, leaves: Leaves, chosen: np.ndarray) -> Answer:
-        slots, z = leaves.slots, self.scores.at(question)[leaves.slots.features]
+        slots, z = leaves.slots, self.map.at(question)[leaves.slots.features]
         first, last = leaves.cell(chosen)
         is_cut = np.concatenate([first > slots.first, last < slots.last])
         if not is_cut.any():

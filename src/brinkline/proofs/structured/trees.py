@@ -13,11 +13,30 @@ from brinkline.proofs.structured.spaces import ByColumn, ByProjection
 
 _CHEAP_HALVINGS = 6
 _MOST_DOUBLINGS = 40
+_MOST_VALUES = 1 << 23  # that a batch holds at once, if each of its rows reaches every leaf
 
 
 class TreeSolver:
     def __init__(self, space: ByColumn | ByProjection) -> None:
-        self.space = space
+        self.space, self.scores = space, space.scores
+
+    def at_once(self, batch: Question) -> tuple[np.ndarray, np.ndarray]:
+        """Per row a floor, from each tree's best leaf within a box, and no point."""
+        floors, space = np.full(len(batch.wanted), -1.0), self.space
+        if isinstance(space, ByColumn) and batch.room.power == math.inf and not batch.nearest:
+            trees = space.splits.trees
+            size = max(_MOST_VALUES // trees.value.size, 1)
+            for rows in np.split(np.arange(len(floors)), range(size, len(floors), size)):
+                part = batch.take(rows)
+                row, leaf = space.splits.within(*space.box(part)[1:])
+                own = part.wanted.argmin(1)  # any unwanted class that stays ahead will do
+                gain = trees.value[leaf] - trees.value[leaf, own[row], None]
+                pair = row * len(trees.roots) + trees.tree[leaf]
+                starts = np.flatnonzero(np.diff(pair, prepend=-1))
+                most = np.maximum.reduceat(gain, starts).reshape(len(rows), len(trees.roots), -1)
+                is_behind = most.sum(1) + trees.base < trees.base[own, None] - trees.noise
+                floors[rows[(is_behind | ~part.wanted).all(1)]] = batch.radius
+        return floors, np.full_like(batch.room.origin, np.nan)
 
     def answer(self, question: Question) -> Answer:
         rivals = np.flatnonzero(question.wanted)
