@@ -22,10 +22,10 @@ from brinkline.search.batches import leading_classes
 from brinkline.search.loop import Keep, run
 from brinkline.search.rule import Batch, Jobs, Seen, State
 
-_STEPS = 50
+STEPS = 50
 
 
-def accepted(judge: Judge, *, steps: int = _STEPS, restarts: int = 1, candidates: int = 9) -> None:
+def accepted(judge: Judge, *, steps: int = STEPS, restarts: int = 1, candidates: int = 9) -> None:
     problem = judge.problem
     likeliest = likeliest_errors(problem, candidates)
     has_rivals = int((~problem.goal.wanted[0]).sum()) > 1  # besides the label
@@ -35,7 +35,7 @@ def accepted(judge: Judge, *, steps: int = _STEPS, restarts: int = 1, candidates
         pairs, aims = rows.repeat(likeliest.shape[1]), likeliest[rows].T
         start = None if attempt else problem.x[pairs]
         jobs = Jobs.on(problem, pairs, aims.flatten(), attempt, start)
-        gaps = run(_descent(steps), judge, jobs).score.view_as(aims)
+        gaps = run(whole_descent(steps), judge, jobs).score.view_as(aims)
         if has_rivals:
             nearest = aims.gather(0, gaps.argmin(0, keepdim=True))[0]
             rule = Orthogonal(steps, model=problem.surrogate)
@@ -49,11 +49,11 @@ def likeliest_errors(problem: Problem, count: int) -> Tensor:
 def boldest_points(problem: Problem, rows: Tensor, aim: Tensor, start: Tensor) -> Tensor:
     """Allowed points where `aim` leads by the most, or trails by the least. No break ends it."""
     jobs = Jobs.on(problem, rows, aim, start=start)
-    points = run(_descent(_STEPS), Judge(problem), jobs, Keep.LOWEST_GAP).point
+    points = run(whole_descent(STEPS), Judge(problem), jobs, Keep.LOWEST_GAP).point
     return problem.threat.admit(problem.x[rows], points)
 
 
-def _descent(steps: int) -> Descent:
+def whole_descent(steps: int = STEPS) -> Descent:
     return Descent(steps, lengths=(1, 1), softnesses=(0.2, 0.2), momentum=0.5)
 
 
