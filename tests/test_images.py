@@ -45,6 +45,8 @@ def opened(data, model=None, limit=None, **options):
         (["b", "a", "c"], None, [0, 1, 2]),
         (["Tabby_Cat", "dog"], ["ship", "tabby, tabby cat", "dog"], [1, 2]),
         (["2", "0"], None, [0, 2]),
+        (["cat", "dog"], {"2": "cat", "0": "dog"}, [2, 0]),
+        (["cat", "dog"], {"cat": 2, "dog": 0}, [2, 0]),
         (["n1", "n2", "n3"], ["x", "y", "z"], [0, 1, 2]),
     ],
 )
@@ -122,6 +124,7 @@ def test_grey_alpha_palette_and_16_bits(tmp_path):
 
     assert torch.equal(data.x[:], torch.stack([X[0], X[0], X[0, [0, 0, 0]], X[0, [0, 0, 0]]]))
     assert "2 read without transparency, 2 converted from grey to RGB" in told
+    assert "1 scaled to 8 bits" in told
     assert opened(tmp_path, named_model(features=24))[0].x.shape == (4, 1, 4, 6)
 
 

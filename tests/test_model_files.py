@@ -244,6 +244,8 @@ def test_a_model_that_takes_bytes_with_channels_last(tmp_path):
     fooled = LINEAR((found.adversarial.movedim(1, 3) * 255).round() / 255).argmax(1) != y
     assert found.success.any()
     assert torch.equal(fooled, found.success)
+    with pytest.raises(bl.InputError, match=r"takes images in 0\.\.1"):
+        bl.attack(path, ((x * 255).view(-1, 2, 4, 3), y), "pgd", eps=10, bounds=(0, 255))
 
 
 def test_a_program_exported_in_train_mode(tmp_path):
@@ -325,6 +327,21 @@ def test_weights_for_a_factory(tmp_path):
     own = linear_model(seed=1)
     assert torch.equal(bl.load_model(own, weights=tmp_path / "b.pt")(X), LINEAR(X))
     assert torch.equal(own(X), linear_model(seed=1)(X))
+
+
+def test_tied_weights_and_layers_that_read_their_version(tmp_path):
+    class Versioned(nn.Linear):  # as torchvision's MNASNet is
+        _version = 2
+
+        def _load_from_state_dict(self, state, prefix, metadata, *rest):
+            assert metadata["version"] == 2
+            super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+    first, second = (nn.Sequential(Versioned(24, 24), nn.Linear(24, 24)) for _ in "12")
+    for model in (first, second):
+        model[1].weight = model[0].weight
+    safetensors.torch.save_model(first, tmp_path / "a.safetensors")
+    assert torch.equal(bl.load_model(second, weights=tmp_path / "a.safetensors")(X), first(X))
 
 
 @pytest.mark.parametrize("name", ["a.onnx", "a.pt2", "a.pt", "a.h5"])

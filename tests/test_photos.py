@@ -11,8 +11,11 @@ from models import Wrapped, linear_model, true_distance, truly_broken
 from PIL import Image
 
 import brinkline as bl
+from brinkline.core.norms import LINF
+from brinkline.core.threat import Threat
 from brinkline.inputs.data import open_data
 from brinkline.inputs.images.files import to_levels
+from brinkline.inputs.pixels import in_8_bits
 
 NAMES = ["cat", "dog", "hummingbird", "=1+1"]
 FRAMED = {"resize": 10, "crop": 8}
@@ -62,6 +65,23 @@ def test_a_small_change_survives_saving(photos, tmp_path, method, options):
         assert change(photos / "b.png", io.BytesIO(found.images["b.png"])).abs().max() <= 2
 
 
+@pytest.mark.parametrize("sees_blocks", [True, False])
+def test_a_large_photo_is_searched_in_blocks_and_judged_at_its_own_size(
+    photos, tmp_path, monkeypatch, sees_blocks
+):
+    Image.open(photos / "b.png").resize((83, 101)).save(tmp_path / "large.png")
+    if not sees_blocks:  # the small copy misleads
+        pool = torch.nn.functional.avg_pool2d
+        monkeypatch.setattr(torch.nn.functional, "avg_pool2d", lambda *a, **k: pool(*a, **k) * 0)
+
+    bl.attack(MODEL, tmp_path / "large.png", targets=2, out=tmp_path / "out", **FRAMED)
+
+    moved = change(tmp_path / "large.png", tmp_path / "out" / "images" / "large.png")
+    assert answers(tmp_path / "out" / "images").tolist() == [2]
+    assert moved.abs().max() == 4
+    assert torch.equal(moved[:, ::4, :80:4], moved[:, ::4, 3::4]) == sees_blocks
+
+
 def test_no_file_is_kept_where_no_image_fools(photos):
     found = bl.attack(MODEL, photos, "pgd", eps=0.9 / 255, **FRAMED)
     assert found.success.any()
@@ -87,6 +107,16 @@ def test_8_bit_pixels_give_the_closed_form():
         bl.evaluate(model, (x * 0.9, y), eps=0.1, pixels="8bit")
     found = bl.attack(model, (x[:4] * 0.9, y[:4]), "deepfool", pixels="8bit")
     assert torch.equal(found.adversarial, (found.adversarial * 255).round() / 255)
+
+
+@pytest.mark.parametrize("levels", [0, 0.99, 1, 4, 7.5, 255])
+def test_the_ball_of_8_bit_images_in_whole_numbers(levels):
+    ends = torch.tensor(0.0), torch.tensor(1.0)
+    threat = in_8_bits(Threat(LINF, torch.tensor(levels / 255, dtype=torch.float64), *ends))
+    start, end = torch.cartesian_prod(torch.arange(256), torch.arange(256))[:, :, None].unbind(1)
+    nearest = end.clamp(start - int(levels), start + int(levels))
+    assert torch.equal(threat.admit(start / 255, (end + 0.3) / 255), nearest / 255)
+    assert torch.equal(threat.allows(start / 255, end / 255), (nearest == end)[:, 0])
 
 
 @pytest.mark.parametrize(("low", "width"), [(-0.5, 1), (-1, 2), (0, 255)])
@@ -130,6 +160,17 @@ def test_a_timm_model(photos, tmp_path):
 
     tuned = bl.load_model("timm:test_resnet", weights=tmp_path / "model.safetensors")
     assert torch.equal(tuned.network.fc.weight, network.fc.weight)
+    with pytest.raises(bl.InputError, match=r"takes images in 0\.\.1"):
+        bl.attack(tuned, (torch.zeros(1, 3, 160, 160), [0]), "fgsm", eps=0.1, mean=0.5, std=0.2)
+
+    described = {"label_names": {"0": "n0", "3": "n3"}, "label_descriptions": {"n3": "wren"}}
+    config |= described | {"pretrained_cfg": settings | {"crop_mode": "border"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    bordered = bl.load_model(f"timm:local-dir:{tmp_path}")
+    assert bordered.class_names == ["n0", "1", "2", "wren"]
+    for data in (photos, (torch.zeros(1, 3, 20, 40), [0])):
+        with pytest.raises(bl.InputError, match="not a resize and a centre crop"):
+            bl.attack(bordered, data, "fgsm", eps=0.1)
     with pytest.raises(bl.InputError, match="did you mean resnet18"):
         bl.load_model("timm:resnt18")
 
@@ -151,3 +192,22 @@ def test_a_hugging_face_model(photos, tmp_path):
     check_hub_model(f"hf:{tmp_path / 'whole'}", ordinary, photos)
     with pytest.raises(bl.InputError, match="not a trained image classifier"):
         bl.load_model(f"hf:{tmp_path / 'headless'}")
+
+
+def test_a_hugging_face_model_in_half_precision_with_other_weights(tmp_path):
+    import transformers
+
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.ViTConfig(**sizes, intermediate_size=8, image_size=16, patch_size=8)
+    networks = [transformers.ViTForImageClassification(config).bfloat16().eval() for _ in "ab"]
+    for folder, network in zip("ab", networks, strict=True):
+        network.save_pretrained(tmp_path / folder)
+    transformers.ViTImageProcessor(size=16).save_pretrained(tmp_path / "a")
+    x = torch.rand(2, 3, 16, 16).bfloat16()
+
+    tuned = bl.load_model(f"hf:{tmp_path / 'a'}", weights=tmp_path / "b" / "model.safetensors")
+
+    assert torch.allclose(tuned(x), networks[1](x * 2 - 1).logits, atol=0.01)
+    torch.save({"classifier.bias": torch.zeros(2)}, tmp_path / "part.pt")
+    with pytest.raises(bl.InputError, match="do not fit"):
+        bl.load_model(f"hf:{tmp_path / 'a'}", weights=tmp_path / "part.pt")

@@ -18,8 +18,13 @@ class Grid:
     levels: Tensor
     start: float = 0.0
 
+    @property
+    def is_of_pixels(self) -> bool:
+        """Then float32 is exact, which spares a photo its copies in float64."""
+        return self.levels.numel() == 1 and bool(self.levels > 1) and not self.start
+
     def nearest(self, point: Tensor) -> Tensor:
-        if self.levels.numel() == 1 and self.levels > 0 and not self.start:  # photos are large
+        if self.is_of_pixels:
             return (point * float(self.levels)).round_().div_(float(self.levels))
         return self._values(self._steps(point).round(), point)
 
@@ -32,15 +37,24 @@ class Grid:
     ) -> tuple[Tensor, Tensor]:
         """The outermost values in `box` that are within `reach` of `origin`."""
         low, high = (self._steps(box[0]) - _NOISE).ceil(), (self._steps(box[1]) + _NOISE).floor()
+        if reach is not None and self.is_of_pixels:
+            home, steps = (origin * float(self.levels)).round_(), self._whole(reach).to(origin)
+            low, high = (home - steps).clamp_min_(low.to(home)), high.to(home)
+            high = home.add_(steps).clamp_max_(high)
+            return low.div_(float(self.levels)), high.div_(float(self.levels))
         if reach is not None:
-            home = self._steps(origin).round()
-            steps = (reach.double() * self.levels.clamp_min(1) * (1 + 1e-13)).floor()
+            home, steps = self._steps(origin).round(), self._whole(reach)
             low, high = low.maximum(home - steps), high.minimum(home + steps)
             box = (
                 box[0].maximum(origin - reach.to(origin)),
                 box[1].minimum(origin + reach.to(origin)),
             )
         return self._values(low, box[0]), self._values(high, box[1])
+
+    def are_within(self, origin: Tensor, point: Tensor, reach: Tensor) -> Tensor:
+        """Per row, for a grid of pixels: whether no value has moved by more than `reach`."""
+        moves = (point - origin).mul_(float(self.levels)).round_().abs_()
+        return moves.sub_(self._whole(reach).to(moves)).flatten(1).amax(1) <= 0
 
     def either_side(
         self, origin: Tensor, point: Tensor, box: tuple[Tensor, Tensor]
@@ -76,6 +90,9 @@ class Grid:
         share = per_row((left / needed).clamp_min(0) ** (1 / power), point)
         shrunk = origin + (point - origin) * (share * (1 - 1e-4)).to(point)
         return torch.where(stepped | ~(share < 1), point, shrunk)
+
+    def _whole(self, reach: Tensor) -> Tensor:
+        return (reach.double() * self.levels.clamp_min(1) * (1 + 1e-13)).floor()
 
     def _steps(self, values: Tensor) -> Tensor:
         return (values.double() - self.start) * self.levels.clamp_min(1)

@@ -46,19 +46,23 @@ class Threat:
         return Grid(self.levels, self.grid_start)
 
     @property
+    def _counts_levels(self) -> bool:
+        return self.norm is LINF and self.levels is not None and self.grid.is_of_pixels
+
+    @property
     def widest(self) -> Tensor:
         """The largest range of any one value."""
         return (self.upper - self.lower).max()
 
     def around(self, origin: Tensor) -> "Region":
-        lower, upper = self.lower.expand_as(origin), self.upper.expand_as(origin)
+        lower, upper = self.lower, self.upper
         reach = self.eps if self.norm is LINF else None
         if self.levels is not None:
             lower, upper = self.grid.narrowed(origin, (lower, upper), reach)
         elif reach is not None:
             eps = reach.to(origin.dtype)
             lower, upper = torch.maximum(lower, origin - eps), torch.minimum(upper, origin + eps)
-        lower, upper = self._unfrozen(origin, lower), self._unfrozen(origin, upper)
+        lower, upper = (self._unfrozen(origin, end.expand_as(origin)) for end in (lower, upper))
         return Region(self, origin, lower.contiguous(), upper.contiguous())
 
     def relative(self, change: Tensor) -> Tensor:
@@ -74,7 +78,8 @@ class Threat:
 
     def admit(self, origin: Tensor, point: Tensor) -> Tensor:
         """`point`, moved if need be so that it is allowed in exact arithmetic too."""
-        point = self._within_ball(origin, point)
+        if not self._counts_levels:  # or else the rounding clips it
+            point = self._within_ball(origin, point)
         return point if self.levels is None else self._rounded(origin, point, 0)
 
     def on_grid(self, point: Tensor) -> Tensor:
@@ -144,6 +149,8 @@ class Threat:
             allowed &= LINF.size(self._unfrozen(origin, self.on_grid(point)) - point) == 0
         if self.eps is None:
             return allowed
+        if self._counts_levels:
+            return allowed & self.grid.are_within(origin, point, self.eps)
         exact = Tensor.double if self.levels is None else self.grid.exact
         change = exact(point) - exact(origin)
         if self.norm.counts:

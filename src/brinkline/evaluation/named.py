@@ -76,7 +76,9 @@ def attack(
         choices = {key: _noted(value) for key, value in options.items()}
         choices = {"method": name, **choices} | ({"targets": case} if cases else {})
         whole_work = partial(cases, work) if cases else work
-        photos = photos_of(setting, whole_work, chosen.needs_gradient)
+        photos = photos_of(
+            setting, whole_work, chosen.needs_gradient, name == "confident" and not cases
+        )
         solved = solve(setting, photos or whole_work, **choices)
         fields, goal = solved.fields(), setting.whole.goal
         if photos is not None:

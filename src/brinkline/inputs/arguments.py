@@ -43,6 +43,20 @@ def read_normalisation(
     return shift, scale
 
 
+def check_unit_range(network: Any, x: Tensor, mean: Tensor | None, std: Tensor | None) -> None:
+    """A model that scales its own input answers to any other range too, with nonsense."""
+    if getattr(network, "takes_unit_range", None) is not True:
+        return
+    ends = torch.stack(x.aminmax(dim=0))
+    ends = ends if mean is None else ends - mean.cpu()
+    low, high = map(float, (ends if std is None else ends / std.cpu()).aminmax())
+    if low < -0.01 or high > 1.01:
+        raise InputError(
+            f"the model takes images in 0..1 and scales them itself, but it would be given "
+            f"{low:.3g} to {high:.3g}. Give such images, or uint8, without bounds=, mean= or std="
+        )
+
+
 def read_goal(
     y: Tensor,
     targets: Any,

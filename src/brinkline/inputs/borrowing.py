@@ -2,12 +2,13 @@
 
 import copy
 import itertools
+import pickle
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-import numpy as np
+import numpy.random as np_random
 import torch
 from torch import Tensor, nn
 
@@ -15,8 +16,8 @@ from torch import Tensor, nn
 @contextmanager
 def own_process_state(seed: int) -> Iterator[None]:
     """Seeded global generators, for models that draw from them, and plain autograd modes."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
-    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    python_state, numpy_state = random.getstate(), np_random.get_state()  # noqa: NPY002
+    gpus = _gpus_in_use()
     try:
         with (
             torch.random.fork_rng(devices=gpus, device_type="cuda"),
@@ -26,7 +27,7 @@ def own_process_state(seed: int) -> Iterator[None]:
             torch.autocast("cuda" if gpus else "cpu", enabled=False),
         ):
             random.seed(seed)
-            np.random.seed(seed % (1 << 32))  # noqa: NPY002
+            np_random.seed(seed % (1 << 32))  # noqa: NPY002
             for generator in (
                 torch.default_generator,
                 *(torch.cuda.default_generators[i] for i in gpus),
@@ -35,7 +36,18 @@ def own_process_state(seed: int) -> Iterator[None]:
             yield
     finally:
         random.setstate(python_state)
-        np.random.set_state(numpy_state)  # noqa: NPY002
+        np_random.set_state(numpy_state)  # noqa: NPY002
+
+
+def generator_states() -> bytes:
+    """Changes with every draw from a global generator of Python, NumPy or torch."""
+    states = torch.get_rng_state(), *map(torch.cuda.get_rng_state, _gpus_in_use())
+    others = random.getstate(), np_random.get_state()  # noqa: NPY002
+    return pickle.dumps((others, [state.numpy() for state in states]))
+
+
+def _gpus_in_use() -> range:
+    return range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
 
 
 @contextmanager
@@ -49,14 +61,19 @@ def in_eval_mode(model: Any) -> Iterator[None]:
         (module, name, buffer, buffer.clone())
         for module in model.modules()
         for name, buffer in module.named_buffers(recurse=False)
+        if buffer.layout is torch.strided
     ]
+    was_training, switches = getattr(model, "training", False), any(mode for _, mode in modes)
     try:
-        if any(training for _, training in modes):
+        if switches:
             # An exported program refuses, and has its mode built in.
             with suppress(NotImplementedError):
                 model.eval()
         yield
     finally:
+        if switches and was_training:  # a layer's own `train` may undo what its `eval` did
+            with suppress(NotImplementedError):
+                model.train()
         for module, training in modes:
             module.training = training
         for module, name, buffer, saved in buffers:

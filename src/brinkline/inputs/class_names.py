@@ -4,7 +4,7 @@ import difflib
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -56,7 +56,19 @@ class ClassNames:
 
 def declared_names(network: Any) -> list[str] | None:
     names = getattr(network, "class_names", None)
-    return None if names is None else [str(name) for name in names]
+    return None if names is None else by_index(names)
+
+
+def by_index(names: Sequence[Any] | Mapping[Any, Any]) -> list[str]:
+    """From a list, or from a dictionary that pairs indices and names either way round."""
+    if not isinstance(names, Mapping):
+        return [str(name) for name in names]
+    is_by_index = all(str(key).isdecimal() for key in names)
+    try:
+        known = {int(k if is_by_index else v): v if is_by_index else k for k, v in names.items()}
+    except (TypeError, ValueError):
+        raise InputError("class_names must be a list, or pair class indices with names") from None
+    return [str(known.get(index, index)) for index in range(max(known, default=-1) + 1)]
 
 
 def with_indices(targets: Any, names: Sequence[str] | None) -> Any:

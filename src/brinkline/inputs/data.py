@@ -122,7 +122,7 @@ def _read_arrays(
     if raw_y is None:
         return Data(rows(raw_x), None, names)
     raw_y = own_indices(network, raw_y, "label")
-    if not names and network is not None and (texts := texts_in(raw_y)) is not None:
+    if not names and (texts := texts_in(raw_y)) is not None:
         labels, places = np.unique(texts, return_inverse=True)
         names = labels.tolist()
         return Data(*_read_pair(raw_x, places, rows), names, text_labels=tuple(names))
@@ -155,7 +155,7 @@ def _as_pair(data: Any, limit: int | None) -> tuple[Any, Any]:
             raise InputError(f"the data file {path} does not exist. Data is {_FORMS}")
         return arrays.read_npz(path, limit)
     if isinstance(data, Dataset):
-        data = DataLoader(data, batch_size=256)
+        data = DataLoader(data, batch_size=min(limit or 256, 256))
     if isinstance(data, DataLoader):
         return _join_batches(data, limit)
     if isinstance(data, tuple | list) and len(data) == 2 and data[1] is not None:
@@ -171,8 +171,10 @@ def _join_batches(batches: Iterable[Any], limit: int | None) -> tuple[Tensor, Te
     for batch in _items(batches):
         if not isinstance(batch, tuple | list) or len(batch) != 2:
             raise InputError("each item of the data must be a pair (x, y)")
-        xs.append(as_tensor(batch[0], "x"))
-        ys.append(as_tensor(batch[1], "y"))
+        xs.append(torch.atleast_1d(as_tensor(batch[0], "x")))
+        ys.append(torch.atleast_1d(as_tensor(batch[1], "y")))
+        if xs[-1].shape[1:] != xs[0].shape[1:] or ys[-1].shape[1:] != ys[0].shape[1:]:
+            raise InputError(f"the data's items differ in shape, from row {rows} on")
         rows += len(xs[-1])
         if limit is not None and rows >= limit:
             break

@@ -109,9 +109,7 @@ def unwrap(output: Any, x: Tensor) -> Tensor:
 def unsaturated(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     """Two sets of outputs to compare: probabilities as logarithms, in which small ones count."""
     if first.is_floating_point() and ((first >= 0) & (first <= 1)).all():
-        return first.double().clamp_min(_LEAST_SHARE).log(), second.double().clamp_min(
-            _LEAST_SHARE
-        ).log()
+        first, second = (each.double().clamp_min(_LEAST_SHARE).log() for each in (first, second))
     return first, second
 
 

@@ -21,14 +21,14 @@ def in_8_bits(threat: Threat, low: float = 0, high: float = 1) -> Threat:
     return replace(threat, levels=levels, grid_start=low)
 
 
-def read_pixels(
-    pixels: Any, threat: Threat, x: Tensor, findings: list[Finding]
-) -> tuple[Threat, Tensor]:
-    kind = "continuous" if pixels is None else str(pixels).lower().replace("-", "")
+def read_pixels(pixels: Any) -> str:
+    kind = str(pixels).lower().replace("-", "")
     if kind not in _KINDS:
         raise InputError(f"pixels must be {' or '.join(_KINDS)}, not {pixels!r}")
-    if kind == "continuous":
-        return threat, x
+    return kind
+
+
+def only_real_images(threat: Threat, x: Tensor, findings: list[Finding]) -> tuple[Threat, Tensor]:
     low, high = float(threat.lower.min()), float(threat.upper.max())
     if not 0 < high - low <= _TOP or threat.levels is not None:
         raise InputError("8-bit pixels need bounds, at most 255 apart, and no integer columns")

@@ -15,6 +15,7 @@ from brinkline.core.findings import Finding
 from brinkline.core.model import Meter, Model
 from brinkline.core.rows import spread
 from brinkline.core.threat import Threat
+from brinkline.inputs.borrowing import generator_states
 from brinkline.inputs.classifier import Classifier
 from brinkline.inputs.layout import Layout, find_layout
 from brinkline.inputs.outputs import unsaturated
@@ -22,6 +23,7 @@ from brinkline.inputs.torch_use import TorchUse
 
 _SAMPLE_ROWS = 4
 _HALVINGS, _REPEATS = 10, 10
+_RARE_REPEATS = 100
 _BOUNDARY_PASSES = 50  # what the whole search for noise may cost
 
 
@@ -77,11 +79,20 @@ def far_points(sample: Tensor, threat: Threat) -> Tensor:
     return threat.on_grid(corners)
 
 
-def is_random(model: Model, sample: Tensor, far: Tensor, threat: Threat) -> bool:
+def is_random(model: Model, sample: Tensor, first: Tensor, far: Tensor, threat: Threat) -> bool:
+    """`first` are the scores that `sample` has got once, in a call of its own."""
     if not model.meter.affords(3 * len(sample)):
         return False
-    first = model.scores(sample)
-    if any(_differ(first, model.scores(sample)) for _ in range(2)):
+
+    def varies(repeats: int) -> bool:
+        return any(_differ(first, model.scores(sample)) for _ in range(repeats))
+
+    generators = generator_states()
+    if varies(2):
+        return True
+    # A step that is taken on only some calls can give the same scores many times running.
+    draws = generators != generator_states() and model.meter.affords(_RARE_REPEATS * len(sample))
+    if draws and varies(_RARE_REPEATS):
         return True
     # Labels and saturated scores hide noise, except on the boundary between two answers.
     if not (first.sort(1).values.diff() == 0).any() and not (first.amax(1) == 1).any():

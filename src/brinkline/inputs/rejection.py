@@ -15,7 +15,7 @@ _FAR = 1e4  # log-odds that stand in for those of a probability of 0 or 1
 # What a model may say of its rows and classes, and stays true when it is given a threshold.
 _DECLARED = """
     class_names class_codes classes feature_names categories unused_features
-    framing input_shape precision findings
+    framing input_shape precision takes_unit_range findings
 """
 
 

@@ -181,8 +181,9 @@ def per_feature(value: Any, layout: Layout, x: Tensor, name: str) -> Tensor:
     if values.numel() == 1:
         return values.reshape(())
     row = x.shape[1:]
-    if layout is Layout.AS_GIVEN and len(row) == 3 and values.shape == row[:1]:
-        values = values.view(-1, 1, 1)  # one value per channel
+    is_per_channel = values.shape == row[:1] and (len(row) == 3 or row[0] != row[-1])
+    if layout is Layout.AS_GIVEN and is_per_channel:
+        values = values.view(-1, *[1] * (len(row) - 1))
     try:
         return layout.apply(values.expand(1, *row))[0]
     except RuntimeError:

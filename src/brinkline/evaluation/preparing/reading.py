@@ -14,14 +14,20 @@ from brinkline.core.threat import Threat
 from brinkline.evaluation.preparing.access import read_cap
 from brinkline.evaluation.preparing.keywords import Common
 from brinkline.inputs import probes
-from brinkline.inputs.arguments import read_count, read_device, read_goal, read_normalisation
+from brinkline.inputs.arguments import (
+    check_unit_range,
+    read_count,
+    read_device,
+    read_goal,
+    read_normalisation,
+)
 from brinkline.inputs.borrowing import first_weight
 from brinkline.inputs.classifier import Classifier, Scores
 from brinkline.inputs.data import Data, LazyRows, open_data, own_answers
 from brinkline.inputs.estimators.labels import own_indices
 from brinkline.inputs.layout import Layout
 from brinkline.inputs.outputs import Form, Reader
-from brinkline.inputs.pixels import read_pixels
+from brinkline.inputs.pixels import only_real_images, read_pixels
 from brinkline.inputs.tables.columns import read_columns
 from brinkline.inputs.threat import read_threat
 
@@ -74,9 +80,13 @@ def read_inputs(
     classifier, layout = probes.find_input(classifier, meter, rows[:1].to(device), findings)
     columns = read_columns(opened.table, network, options)
     threat = read_threat(layout, x, norm, eps, options.get("bounds", (0, 1)), columns, findings)
-    threat, x = read_pixels(options.get("pixels"), threat, x, findings)
+    if options.get("pixels") is not None:
+        options["pixels"] = read_pixels(options["pixels"])
+    if options.get("pixels") == "8bit":
+        threat, x = only_real_images(threat, x, findings)
     mean, std = read_normalisation(layout, x, options.get("mean"), options.get("std"), device)
     classifier, x = replace(classifier, mean=mean, std=std), layout.apply(x)
+    check_unit_range(network, x, mean, std)
     if not isinstance(rows, Tensor):
         x = x.new_full((), torch.nan).expand(len(rows), *x.shape[1:])
     described = {kind: names for kind in _NAMES if (names := getattr(opened, kind)) is not None}
@@ -89,7 +99,7 @@ def probe_model(inputs: Inputs, options: Common, findings: list[Finding]) -> Beh
     sample = layout.apply(rows[probes.sample_of(torch.arange(len(rows)))]).to(inputs.device)
     far = probes.far_points(sample, inputs.threat.to(inputs.device))
     probed, y, names = torch.cat([sample, far]), inputs.data.y, inputs.data.class_names
-    outputs = Model(classifier, meter).scores(probed)
+    outputs = torch.cat([Model(classifier, meter).scores(part) for part in (sample, far)])
     reader = Reader.of(
         outputs, len(classifier.answers_in) or (2 if y is None else int(y.max()) + 1)
     )
@@ -104,8 +114,9 @@ def probe_model(inputs: Inputs, options: Common, findings: list[Finding]) -> Beh
     y = answers(torch.arange(len(rows))) if y is None else y
     targets = own_indices(classifier.network, options.get("targets"), "target")
     goal = read_goal(y, targets, options.get("reject"), reader, options.get("limit"), names)
+    first = reader.scores(outputs[: len(sample)])
     is_steady = getattr(classifier.network, "is_steady", False) is True
-    is_random = not is_steady and probes.is_random(judged, sample, far, inputs.threat)
+    is_random = not is_steady and probes.is_random(judged, sample, first, far, inputs.threat)
     if not (is_steady or is_random):
         probes.check_rows_are_independent(judged, sample, far)
     return Behaviour(sample, probed, outputs, reader, judged, answers, goal, is_random)

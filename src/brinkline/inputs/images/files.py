@@ -29,6 +29,7 @@ class Header:
     is_grey: bool
     is_turned: bool
     has_alpha: bool
+    is_deep: bool  # has more than 8 bits
 
 
 def is_image(name: str | Path) -> bool:
@@ -62,14 +63,16 @@ def read_header(path: Path) -> Header:
         # Pillow gives the size of a TIFF as it will be once turned.
         size = size[::-1] if turn in _SIDEWAYS and image.format != "TIFF" else size
         is_grey = Image.getmodebase(image.mode) == "L" and image.mode != "P"
-        return Header(size, is_grey, turn in range(2, 9), image.has_transparency_data)
+        return Header(
+            size, is_grey, turn in range(2, 9), image.has_transparency_data, _is_deep(image)
+        )
 
 
 def read_image(path: Path, mode: str) -> Image.Image:
     """Upright, in mode "L" or "RGB". Transparency is dropped, as the usual pipelines drop it."""
-    with _opened(path) as stored:
-        image = ImageOps.exif_transpose(stored)
-        if image.mode.startswith(("I", "F")):
+    with _opened(path) as image:
+        ImageOps.exif_transpose(image, in_place=True)
+        if _is_deep(image):
             # Pillow's own conversion would cut these off at 255.
             values, top = np.asarray(image), 1 if image.mode == "F" else 65535
             if not (values.min() >= 0 and values.max() <= top):
@@ -79,11 +82,12 @@ def read_image(path: Path, mode: str) -> Image.Image:
 
 
 def to_levels(image: Image.Image) -> Tensor:
-    return torch.from_numpy(np.atleast_3d(np.array(image))).movedim(2, 0).contiguous()
+    return torch.from_numpy(np.stack([np.asarray(band) for band in image.split()]))
 
 
 def to_image(levels: Tensor) -> Image.Image:
-    return Image.fromarray(levels.cpu().movedim(0, 2).squeeze(2).numpy())
+    bands = [Image.fromarray(band) for band in levels.cpu().numpy()]
+    return Image.merge("L" if len(bands) == 1 else "RGB", bands)
 
 
 def to_png(levels: Tensor) -> bytes:
@@ -92,13 +96,16 @@ def to_png(levels: Tensor) -> bytes:
     return stored.getvalue()
 
 
+def _is_deep(image: Image.Image) -> bool:
+    return image.mode.startswith(("I", "F"))
+
+
 @contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
-    Image.init()
     try:
         if not path.is_file():
             raise ValueError("it is not a file")
-        with Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN]) as image:
+        with Image.open(path, formats=_FORMATS) as image:
             short, long = sorted(image.size)
             if short * long > MOST_PIXELS or long > min(MOST_SIDE, max(_LONGEST * short, 1024)):
                 raise ValueError(
@@ -106,7 +113,9 @@ def _opened(path: Path) -> Iterator[Image.Image]:
                     f"{MOST_SIDE:,} a side, and one side {_LONGEST} times the other"
                 )
             yield image
-    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+    except MemoryError:
+        raise
+    except Exception as error:  # each of Pillow's decoders fails in ways of its own
         raise InputError(f"the image {path} cannot be read: {error}") from error
 
 

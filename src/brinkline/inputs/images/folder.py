@@ -22,6 +22,7 @@ from brinkline.inputs.images.labels import number_classes
 from brinkline.inputs.images.listing import list_images, lists_images
 from brinkline.inputs.images.rows import ImageRows
 from brinkline.inputs.layout import declared_shape, wants_channels_last
+from brinkline.inputs.probes import is_remote
 from brinkline.inputs.tensors import Data
 
 _MOST_FRAMED_SIDE = 4096
@@ -88,7 +89,7 @@ def _fitted(x: ImageRows, network: Any) -> tuple[ImageRows, int | None]:
     """In grey or in colour, as the model takes them; and its number of outputs, if it says."""
     if isinstance(getattr(network, "framing", None), Framing) and declared_shape(network):
         return replace(x, mode="L" if declared_shape(network)[0] == 1 else "RGB"), None
-    if network is not None and not getattr(network, "is_remote", False):
+    if network is not None and not is_remote(network):
         weight = first_weight(network)
         like = torch.zeros((), dtype=x.dtype) if weight is None else weight
         for rows in (x, replace(x, mode="L" if x.mode == "RGB" else "RGB")):
@@ -105,6 +106,7 @@ def _tell(x: ImageRows, headers: list[files.Header], findings: list[Finding]) ->
         for change, applies in (
             ("turned upright by EXIF", header.is_turned),
             ("read without transparency", header.has_alpha),
+            ("scaled to 8 bits", header.is_deep),
             ("converted to grey", x.mode == "L" and not header.is_grey),
             ("converted from grey to RGB", x.mode == "RGB" and header.is_grey),
         )

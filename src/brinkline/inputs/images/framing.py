@@ -14,6 +14,10 @@ from brinkline.inputs.images.files import to_image, to_levels
 
 Size = tuple[int, int]  # height, width
 
+_ALIKE = 2  # levels: the mean difference between a library's pipeline and the smooth copy of it
+_MOST_TRIED_SIDE = 512
+_CACHED_VALUES = 1 << 17
+
 
 @dataclass(frozen=True)
 class Framing:
@@ -29,7 +33,7 @@ class Framing:
         """The bytes that the model is shown, shaped (channels, height, width)."""
         if self.own_view is not None:
             return self.own_view(image)
-        height, width = resized = self._resized((image.height, image.width))
+        height, width = resized = self.resized((image.height, image.width))
         tall, wide = self.crop or resized
         top, left = self._margin(height, tall), self._margin(width, wide)
         image = image.resize((width, height), self.resample)
@@ -38,23 +42,30 @@ class Framing:
     def smooth(self, x: Tensor) -> Tensor:
         """`view` for a batch in 0..1, without its rounding."""
         size = x.shape[2], x.shape[3]
-        resized = self._resized(size)
+        resized = self.resized(size)
         sides = zip(size, resized, self.crop or resized, strict=True)
         down, across = (
             _weights(own, length, self._margin(length, kept), kept, self.resample).to(x)
             for own, length, kept in sides
         )
-        return (down @ x @ across.T).clamp(0, 1)
+        return (down @ (x @ across.T)).clamp(0, 1)
 
     def __call__(self, x: Tensor) -> Tensor:
         """Exactly `view` for rows that are 8-bit images, and smooth between them."""
-        smooth, levels = self.smooth(x), x.detach() * 255
-        whole = levels.round()
-        are_images = levels.sub_(whole).abs_().flatten(1).amax(1) < 1e-3
-        exact = smooth.detach().clone()
-        for row in are_images.nonzero().flatten().tolist():
-            exact[row] = self.view(to_image(whole[row].clamp_(0, 255).byte())).to(exact) / 255
-        return graft(exact, smooth)
+        images = [as_levels(row) for row in x.detach()]
+        views = [None if one is None else self.view(to_image(one)).to(x) / 255 for one in images]
+        whole = [view for view in views if view is not None]
+        if len(whole) == len(x) and not x.requires_grad:
+            return torch.stack(whole)
+        smooth = self.smooth(x)
+        rows = [row if view is None else view for row, view in zip(smooth, views, strict=True)]
+        return graft(torch.stack(rows), smooth)
+
+    def is_followed(self, size: Size, channels: int) -> bool:
+        """Whether `smooth` does to images of this shape what `view` does."""
+        share = min(_MOST_TRIED_SIDE / max(size), 1)
+        height, width = (max(round(side * share), 1) for side in size)
+        return self.own_view is None or _agree(self, (height, width), channels)
 
     def __str__(self) -> str:
         steps = []
@@ -66,7 +77,7 @@ class Framing:
             steps.append("cropped to the central {1}x{0}".format(*self.crop))
         return " and ".join(steps)
 
-    def _resized(self, size: Size) -> Size:
+    def resized(self, size: Size) -> Size:
         if not isinstance(self.resize, int):
             return self.resize or size
         short, long = sorted(size)
@@ -77,7 +88,29 @@ class Framing:
         return self.rounding((length - kept) / 2)
 
 
-@lru_cache(maxsize=4)
+def as_levels(row: Tensor) -> Tensor | None:
+    """The 8-bit image that `row` is, if it is one. In pieces, since photos are large."""
+    values = row.reshape(-1)
+    levels = torch.empty_like(values, dtype=torch.uint8)
+    for given, held in zip(values.split(_CACHED_VALUES), levels.split(_CACHED_VALUES), strict=True):
+        scaled = given * 255
+        whole = scaled.round().clamp_(0, 255)
+        if not scaled.sub_(whole).abs_().max() < 1e-3:
+            return None
+        held.copy_(whole)
+    return levels.view(row.shape)
+
+
+@lru_cache(maxsize=64)
+def _agree(framing: Framing, size: Size, channels: int) -> bool:
+    """Tried on blotches, which show any zoom or shift."""
+    noise = np.random.default_rng(0).integers(256, size=(channels, 8, 8), dtype=np.uint8)
+    image = to_image(torch.from_numpy(noise)).resize(size[::-1], Image.Resampling.BILINEAR)
+    seen, ours = framing.view(image), framing.smooth(to_levels(image)[None] / 255)[0] * 255
+    return seen.shape == ours.shape and bool((seen - ours).abs().mean() < _ALIKE)
+
+
+@lru_cache(maxsize=8)
 def _weights(length: int, resized: int, top: int, kept: int, resample: Image.Resampling) -> Tensor:
     """The resize and crop of one axis as a matrix, read off from what Pillow does to each pixel."""
     each = Image.fromarray(np.eye(length, dtype=np.float32)).resize((length, resized), resample)
