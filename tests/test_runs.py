@@ -18,7 +18,7 @@ from brinkline.evaluation.preparing import reading, setting
 from brinkline.evaluation.running import solving
 from brinkline.evaluation.storing import storage
 from brinkline.evaluation.storing.row_file import file_behind
-from brinkline.inputs.data import Data
+from brinkline.inputs.tensors import Data
 
 MODEL = linear_model()
 X, Y = DATA = rows_for(MODEL, rows=40)

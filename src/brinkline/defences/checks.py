@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from brinkline.core.errors import InputError
-from brinkline.inputs.data import as_tensor, read_data
+from brinkline.inputs.data import read_data
+from brinkline.inputs.tensors import as_tensor
 
 _ROUNDING = 1e-5
 

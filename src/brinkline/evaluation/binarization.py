@@ -20,7 +20,7 @@ from brinkline.core.problem import Problem
 from brinkline.evaluation.preparing.setting import Common, Setting, open_setting
 from brinkline.inputs.arguments import read_count
 from brinkline.inputs.classifier import Scores
-from brinkline.inputs.data import as_tensor
+from brinkline.inputs.tensors import as_tensor
 
 PASS_MARK = 0.95
 _INNER_POINTS, _INNER_SHARE = 999, 0.95

@@ -19,9 +19,9 @@ from brinkline.evaluation.results import Found
 from brinkline.evaluation.running.run import entry_point
 from brinkline.evaluation.running.solving import solve
 from brinkline.evaluation.targets import CASES, TargetCase
-from brinkline.inputs.data import as_tensor
 from brinkline.inputs.images.folder import holds_images
 from brinkline.inputs.options import check_options
+from brinkline.inputs.tensors import as_tensor
 from brinkline.inputs.threat import read_norm
 
 _QUERIES = 5000

@@ -24,14 +24,10 @@ from brinkline.inputs.tensors import (
     Data,
     LazyRows,
     as_tensor,
-    check_classes,
     read_classes,
     read_rows,
 )
 from brinkline.inputs.threat import read_number, read_range
-
-__all__ = ["Data", "LazyRows", "as_tensor", "check_classes", "open_data", "own_answers"]
-__all__ += ["read_classes", "read_data"]
 
 _FORMS = (
     "an .npz or .npy file, a CSV table, an image, a folder of images, "

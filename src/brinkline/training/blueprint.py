@@ -14,9 +14,9 @@ from brinkline.core.model import Meter, Model
 from brinkline.inputs import probes
 from brinkline.inputs.arguments import read_normalisation
 from brinkline.inputs.classifier import Classifier
-from brinkline.inputs.data import check_classes
 from brinkline.inputs.layout import Layout, find_layout
 from brinkline.inputs.outputs import Form, Reader
+from brinkline.inputs.tensors import check_classes
 from brinkline.training.architectures import ARCHITECTURES, Standardise
 from brinkline.training.folder import is_folder, own_network
 

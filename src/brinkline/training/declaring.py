@@ -5,8 +5,8 @@ from typing import Any
 from PIL.Image import Resampling
 from torch import nn
 
-from brinkline.inputs.data import Data
 from brinkline.inputs.images.framing import Framing
+from brinkline.inputs.tensors import Data
 
 _NAMES = ("class_names", "feature_names")
 

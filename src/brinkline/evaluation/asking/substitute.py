@@ -15,7 +15,8 @@ from brinkline.core.threat import Threat
 from brinkline.evaluation.asking.substitute_nets import Substitutes, warped
 from brinkline.evaluation.asking.transfer import Search, transfer_from
 from brinkline.evaluation.preparing.setting import Setting
-from brinkline.inputs.data import as_tensor, read_data
+from brinkline.inputs.data import read_data
+from brinkline.inputs.tensors import as_tensor
 
 _CRAFTED_TOGETHER = 128
 _PUSHES, _PUSHED_SHARE = 2, (0.3, 1.2)  # steps, and the part of the change that is kept

@@ -23,12 +23,13 @@ from brinkline.inputs.arguments import (
 )
 from brinkline.inputs.borrowing import first_weight
 from brinkline.inputs.classifier import Classifier, Scores
-from brinkline.inputs.data import Data, LazyRows, open_data, own_answers
+from brinkline.inputs.data import open_data, own_answers
 from brinkline.inputs.estimators.labels import own_indices
 from brinkline.inputs.layout import Layout
 from brinkline.inputs.outputs import Form, Reader
 from brinkline.inputs.pixels import only_real_images, read_pixels
 from brinkline.inputs.tables.columns import read_columns
+from brinkline.inputs.tensors import Data, LazyRows
 from brinkline.inputs.threat import read_threat
 
 _HELD_VALUES = 1 << 26  # more than this is streamed, if the data allows it

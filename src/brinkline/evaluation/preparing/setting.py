@@ -30,10 +30,10 @@ from brinkline.inputs import probes
 from brinkline.inputs.arguments import read_count, read_device
 from brinkline.inputs.borrowing import in_eval_mode, on_device, own_process_state
 from brinkline.inputs.classifier import Classifier, Logits
-from brinkline.inputs.data import LazyRows
 from brinkline.inputs.layout import Layout
 from brinkline.inputs.mislabelling import check_labels
 from brinkline.inputs.rejection import declared_reject
+from brinkline.inputs.tensors import LazyRows
 from brinkline.search.cheap_passes import fitting_batch_size
 from brinkline.training.folder import load_model
 
