@@ -201,6 +201,38 @@ def test_screening_keeps_rows_whose_gradient_turns():
     assert bl.attack(turning, (torch.tensor([[0, 0.5]]), [0]), "bim", eps=0.1).success.all()
 
 
+def test_screening_stops_where_a_few_rows_show_that_it_rules_none_out():
+    def rippled(x):
+        return TWO_CLASSES((x - 0.5).mul(300).sin() / 300) + torch.tensor([100, 0])
+
+    data = (rows_for(TWO_CLASSES, 200)[0], torch.zeros(200))
+    fast, full = (bl.attack(rippled, data, "bim", eps=0.01, screen=s) for s in (True, False))
+    assert fast.cost.passes < 1.02 * full.cost.passes
+
+
+def test_screening_keeps_a_row_whose_unit_wakes_at_the_edge_of_the_ball():
+    def waking(x):
+        rival = 1e-3 * x[:, 0] + 1000 * (x[:, 0] - 0.095).relu()
+        return torch.stack([torch.ones_like(rival), rival], 1)
+
+    assert bl.attack(waking, (torch.zeros(1, 2), [0]), "bim", eps=0.1).success.all()
+
+
+@pytest.mark.parametrize("method", ["deepfool", "fgsm-min", "bim-min", "fmn", "jsma", "cw-l2"])
+def test_an_example_that_the_model_disputes_is_taken_further(method):
+    x, y = rows_for(TWO_CLASSES, 8)
+    x, y = x[y == 0], y[y == 0]
+    lead = 0.5 * float(TWO_CLASSES(x).diff().abs().min().detach())
+    firmer = Wrapped(TWO_CLASSES, after=lambda logits: logits + torch.tensor([lead, 0]))
+    options = {"gamma": 1} if method == "jsma" else {}
+    own, guided = (
+        briefly(firmer, (x, y), method, **options, **more)
+        for more in ({}, {"surrogate": TWO_CLASSES})
+    )
+    assert own.success.all()
+    assert (guided.distance < 1.45 * own.distance).all()
+
+
 def test_square_gives_up_on_hopeless_rows_when_asked():
     model = linear_model(features=256)
     data = rows_for(model, 40, shape=(1, 16, 16))

@@ -80,39 +80,6 @@ def test_a_model_that_disagrees_or_fails_in_bfloat16_is_not_roughened(any_size, 
     assert chosen(model, data) is None
 
 
-class Rippled(nn.Module):
-    """Its gradients turn, so screening rules out no row, though many are far from the boundary."""
-
-    def __init__(self):
-        super().__init__()
-        self.inner, self.outer = linear_model(classes=32, seed=1), linear_model(32, classes=2)
-
-    def forward(self, x):
-        return self.outer(torch.sin(self.inner(x))) + 40 * x[:, :2].detach().round()
-
-
-@pytest.mark.parametrize("method", ["bim", "pgd"])
-def test_rough_passes_only_rule_rows_out(any_size, method):
-    model = Rippled()
-    data, calls = rows_for(model, 200, shape=[24]), watched(model)
-
-    plain = bl.attack(model, data, method, eps=0.15, steps=10, screen=False)
-    assert not any(calls)
-    found = bl.attack(model, data, method, eps=0.15, steps=10)
-
-    assert sum(calls) > 5
-    assert 0 < plain.success_rate < 1
-    assert (found.success >= plain.success).all()
-    assert torch.equal(model(found.adversarial).argmax(1) != data[1], found.success)
-
-
-def test_a_search_that_came_near_or_saw_no_number_rules_nothing_out():
-    lowest = torch.tensor([9, 4, 0.3, -1, torch.inf, torch.nan])
-    first = torch.tensor([10, 10, 0.3, 10, 10, 10])
-
-    assert rough.Rough(None, error=0.1).rules_out(first, lowest).tolist() == [True] + [False] * 5
-
-
 @pytest.mark.parametrize("norm", ["l2", "l1", "l0"])
 def test_rough_rounds_keep_the_optimum(any_size, monkeypatch, norm):
     monkeypatch.setattr(racing, "_RUGGED", torch.inf)

@@ -18,6 +18,7 @@ from brinkline.core.norms import LINF, clip
 from brinkline.core.rows import Rows, indices, per_row
 from brinkline.core.threat import Region
 from brinkline.search.batches import Linearised, for_each_batch, leading_classes
+from brinkline.search.disputes import press_on
 
 # A class is linearised again if, by its last slope, it is within this factor of the nearest.
 _CONTENDER = 1.25
@@ -54,25 +55,29 @@ def deepfool(
 
     def attack(rows: Tensor) -> None:
         origin, goal = problem.x.index_select(0, rows), problem.goal.take(rows)
-        region, clean = problem.threat.around(origin), Linearised(model, origin)
-        aims = leading_classes(goal, clean.logits, candidates)
-        walk = _Walk(rows, goal, region, origin, clean.logits, aims, origin.new_zeros(aims.shape))
-        nearest = _Nearest(walk, step=0)
-        for column, gradient in enumerate(clean.margin_gradients(goal, aims[:, :_LIKELIEST])):
-            nearest.consider(torch.arange(len(rows), device=rows.device), column, gradient)
+        region, here = problem.threat.around(origin), Linearised(model, origin)
+        aims = leading_classes(goal, here.logits, candidates)
+        walk = _Walk(rows, goal, region, origin, here.logits, aims, origin.new_zeros(aims.shape))
+        nearest, everyone = _Nearest(walk, step=0), torch.arange(len(rows), device=rows.device)
+        for column, gradient in enumerate(here.margin_gradients(goal, aims[:, :_LIKELIEST])):
+            nearest.consider(everyone, column, gradient)
         walk.slopes[:, _LIKELIEST:] = _UNSEEN_STEEPNESS * walk.slopes.amax(1, keepdim=True)
-        nearest.consider_contenders(model, first=_LIKELIEST)
+        nearest.consider_contenders(model, here, everyone, first=_LIKELIEST)
         for step in range(steps):
             move = nearest.move()
             walk.point = walk.region.clip(walk.point.add(move, alpha=1 + overshoot))
-            walk.logits = model(walk.point)
+            here = Linearised(model, walk.point)
+            walk.logits = here.logits
             fooled = walk.goal.is_clearly_met(walk.logits)
-            judge.submit(walk.row[fooled], walk.point.index_select(0, indices(fooled)))
-            walk = walk.take(indices(~fooled & (LINF.size(move) > 0)))
-            if len(walk.row) == 0:
+            ended, points = walk.row[fooled], walk.point.index_select(0, indices(fooled))
+            disputed = ~judge.submit(ended, points)
+            press_on(judge, ended[disputed], points[disputed])
+            left = indices(~fooled & (LINF.size(move) > 0))
+            if len(left) == 0:
                 return
+            walk = walk.take(left)
             nearest = _Nearest(walk, step + 1)
-            nearest.consider_contenders(model)
+            nearest.consider_contenders(model, here, left)
 
     for_each_batch(judge, attack)
 
@@ -100,15 +105,23 @@ class _Nearest:
         self.distance[rows], self.slope[rows] = distance[nearer], slope[nearer]
         self.gradient.index_copy_(0, rows, direction.index_select(0, nearer))
 
-    def consider_contenders(self, model: Model, first: int = 0) -> None:
+    def consider_contenders(
+        self, model: Model, here: Linearised, among: Tensor, first: int = 0
+    ) -> None:
+        """`among` says where in `here` the walk's rows are."""
         walk = self.walk
         distances, columns = walk.distances()[:, first:].sort(stable=True)
         for distance, column in zip(distances.unbind(1), (columns + first).unbind(1), strict=True):
             places = indices(distance <= _CONTENDER * self.distance)
             if len(places) == 0:
                 return
-            margin = partial(walk.goal.take(places).margin, aim=walk.aims[places, column[places]])
-            _, _, gradient = model.gradient(walk.point.index_select(0, places), margin)
+            goal, aim = walk.goal.take(places), walk.aims[places, column[places]]
+            margin = partial(goal.margin, aim=aim)
+            # A backward pass through all of `here`, or a pass each way for these rows alone.
+            if 2 * len(places) > len(here.logits):
+                gradient = here.gradient_at(among[places], margin)
+            else:
+                _, _, gradient = model.gradient(walk.point.index_select(0, places), margin)
             self.consider(places, column[places], gradient)
 
     def move(self) -> Tensor:

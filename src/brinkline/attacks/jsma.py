@@ -18,6 +18,7 @@ from brinkline.core.rows import Rows, indices
 from brinkline.search.batches import Linearised, for_each_batch, leading_classes
 
 _PAIRS_AT_ONCE = 1 << 20
+_FAVOURITES = 24
 
 
 @dataclass
@@ -33,8 +34,6 @@ def jsma(
 ) -> None:
     """`theta` is each rise, as a share of the value's range; `gamma` the share that may change."""
     problem, model = judge.problem, judge.problem.surrogate
-    if variant not in ("z", "f"):
-        raise InputError(f"variant must be 'z' or 'f', not {variant!r}")
     upper = problem.threat.upper.expand_as(problem.x[0]).flatten()
     rise = theta * (upper - problem.threat.lower.expand_as(problem.x[0]).flatten())
     if theta < 1e-3 or not rise.isfinite().all():
@@ -50,7 +49,8 @@ def jsma(
         walk = _Walk(rows, goal, point, Goal.reach(goal.label, target, here.logits.shape[1]))
         while True:
             fooled = walk.goal.is_clearly_met(here.logits)
-            judge.submit(walk.row[fooled], walk.point[fooled])
+            # Where the user's model disagrees, the walk goes on.
+            fooled[fooled.clone()] = judge.submit(walk.row[fooled], walk.point[fooled])
             values = walk.point.flatten(1)
             pair, found = best_pair(*_effects(here, walk.aim, variant, rise), values < upper)
             values.scatter_(
@@ -81,13 +81,24 @@ def _effects(here: Linearised, aim: Goal, variant: str, rise: Tensor) -> tuple[T
 def best_pair(helps: Tensor, hurts: Tensor, free: Tensor) -> tuple[Tensor, Tensor]:
     """Per row, the two free places with the largest saliency, and whether it is above zero.
 
-    Only the few places that `_unbeaten` leaves are paired, so there is no table of all pairs.
+    There is no table of all pairs. Most rows are settled among a few favourites, and the rest
+    among the places that `_unbeaten` leaves.
     """
     same = hurts is helps
     helps, hurts = (_scaled(effect).masked_fill_(~free, -2) for effect in (helps, hurts))
-    places = helps.topk(2).indices if same else _unbeaten(helps, hurts)
-    helps, hurts = helps.gather(1, places), hurts.gather(1, places)
+    sums, places = (helps + hurts).topk(2 if same else min(_FAVOURITES, helps.shape[1]))
+    pair, saliency = _best_among(helps, hurts, places)
+    # A product is at most the square of its factors' mean, which limits any pair left out.
+    unsure = indices(((sums[:, 0] + sums[:, -1]).clamp_min(0) / 2).square() > saliency)
+    if len(unsure) and not same:
+        helps, hurts = helps[unsure], hurts[unsure]
+        pair[unsure], saliency[unsure] = _best_among(helps, hurts, _unbeaten(helps, hurts))
+    return pair, saliency > 0
 
+
+def _best_among(helps: Tensor, hurts: Tensor, places: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's best pair of `places`, and its saliency."""
+    helps, hurts = helps.gather(1, places), hurts.gather(1, places)
     rows, count = places.shape
     best, partner = torch.empty_like(helps), torch.empty_like(places)
     block = max(_PAIRS_AT_ONCE // (rows * count), 1)
@@ -98,7 +109,7 @@ def best_pair(helps: Tensor, hurts: Tensor, free: Tensor) -> tuple[Tensor, Tenso
         saliency.diagonal(first, 1, 2).zero_()
         best[:, part], partner[:, part] = saliency.max(2)
     highest, place = best.max(1, keepdim=True)
-    return places.gather(1, torch.cat([place, partner.gather(1, place)], 1)), highest[:, 0] > 0
+    return places.gather(1, torch.cat([place, partner.gather(1, place)], 1)), highest[:, 0]
 
 
 def _unbeaten(helps: Tensor, hurts: Tensor) -> Tensor:

@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from brinkline.attacks.first_look import first_look, with_distances
 from brinkline.core.judge import Judge
 from brinkline.core.norms import dot
 from brinkline.core.rows import indices, per_row
-from brinkline.search.batches import first_look, for_each_batch
 from brinkline.search.bracket import Bracket
 from brinkline.search.loop import Keep, run
 from brinkline.search.rule import Batch, Jobs, Rule, Seen, State
@@ -31,9 +31,9 @@ class _Solver(State):
     accepted: Tensor
     objective: Tensor  # at the accepted point
     gradient: Tensor
-    direction: Tensor
     length: Tensor
-    moves: Tensor  # (jobs, memory, values), the newest first
+    pairs: Tensor  # how many have been stored
+    moves: Tensor  # (jobs, memory, values); the newest takes the place of the oldest
     turns: Tensor  # how the gradient changed over each move
 
 
@@ -47,10 +47,8 @@ class _BoxedLbfgs(Rule[_Solver]):
         assert given is not None
         memory = given.new_zeros(len(given), _MEMORY, given[0].numel())
         unknown, still = given.new_full((len(given),), torch.inf), torch.zeros_like(given)
-        length = torch.ones_like(unknown)
-        return _Solver(
-            given, given.clone(), unknown, still, still.clone(), length, memory, memory.clone()
-        )
+        length, pairs = torch.ones_like(unknown), torch.zeros_like(batch.step)
+        return _Solver(given, given, unknown, still, length, pairs, memory, memory.clone())
 
     def loss(self, state: _Solver, batch: Batch, logits: Tensor) -> Tensor:
         """The cross-entropy of the wanted classes taken together."""
@@ -65,62 +63,66 @@ class _BoxedLbfgs(Rule[_Solver]):
         improved = gain >= -_ARMIJO * dot(state.gradient, move)
         state.length = torch.where(improved, 1, state.length / 4)
 
-        jobs = indices(improved)
-        turn = (gradient - state.gradient)[jobs].flatten(1)
-        moves = torch.cat([move[jobs].flatten(1)[:, None], state.moves[jobs, :-1]], 1)
-        turns = torch.cat([turn[:, None], state.turns[jobs, :-1]], 1)
-        state.moves[jobs], state.turns[jobs] = moves, turns
-        state.accepted[jobs], state.gradient[jobs] = state.point[jobs], gradient[jobs]
-        state.objective[jobs] = objective[jobs]
-        free = region.unblocked(gradient, state.point)[jobs]
-        newton = _two_loops(free.flatten(1), moves, turns, 2 * weight[jobs])
-        state.direction[jobs] = -newton.view_as(free)
+        # A job whose step failed keeps all that it had, and only shortens the step.
+        jobs, took = indices(improved), per_row(improved.to(change), change)
+        places = _MEMORY * jobs + state.pairs[jobs] % _MEMORY
+        for memory, newest in ((state.moves, move), (state.turns, gradient - state.gradient)):
+            memory.flatten(0, 1).index_copy_(0, places, newest.flatten(1).index_select(0, jobs))
+        state.pairs = state.pairs + improved
+        state.accepted = torch.lerp(state.accepted, state.point, took)
+        state.gradient.index_copy_(0, jobs, gradient.index_select(0, jobs))
+        state.objective = torch.where(improved, objective, state.objective)
+        free = region.unblocked(state.gradient, state.accepted).flatten(1)
+        direction = _newton_step(free, state, 2 * weight).view_as(change)
 
         stalled = (improved & (gain < _STALLED * objective)) | (state.length < _SHORTEST_STEP)
         finished = stalled | (batch.step + 1 >= self.steps)
         length = per_row(state.length * ~finished, change)
-        state.point = region.clip(torch.addcmul(state.accepted, state.direction, length))
+        state.point = region.clip(torch.addcmul(state.accepted, direction, length, value=-1))
         return finished
 
 
-def _two_loops(gradient: Tensor, moves: Tensor, turns: Tensor, curvature: Tensor) -> Tensor:
-    """The inverse Hessian's estimate times `gradient`, on the values where that is not zero."""
+def _newton_step(gradient: Tensor, state: _Solver, curvature: Tensor) -> Tensor:
+    """The inverse Hessian's estimate times `gradient`, on the values where that is not zero.
+
+    The two loops of L-BFGS are written as two triangular systems (Byrd et al. 1994).
+    """
     free = gradient.sign().abs_()[:, None]
-    pairs = list(zip((moves * free).unbind(1), (turns * free).unbind(1), strict=True))
-    result, history = gradient.clone(), []
-    for move, turn in pairs:
-        bend = dot(move, turn)
-        # Pairs that show little or no positive curvature are passed over.
-        inverse = torch.where(bend > 0.1 * curvature * dot(move, move), 1 / bend, 0)
-        share = inverse * dot(move, result)
-        result.addcmul_(turn, share[:, None], value=-1)
-        history.append((move, turn, inverse, share))
-    _, turn, inverse, _ = history[0]
-    result /= torch.maximum(inverse * dot(turn, turn), curvature)[:, None]
-    for move, turn, inverse, share in reversed(history):
-        result.addcmul_(move, (share - inverse * dot(turn, result))[:, None])
-    return result
+    moves, turns, gradient = state.moves * free, state.turns * free, gradient[:, None]
+    slots = torch.arange(_MEMORY, device=gradient.device)
+    oldest_first = F.one_hot((state.pairs[:, None] + slots) % _MEMORY, _MEMORY).to(gradient)
+    bends = oldest_first @ (moves @ turns.mT) @ oldest_first.mT
+    lengths, changes = (
+        torch.linalg.vector_norm(each, dim=2)[:, None].square() @ oldest_first.mT
+        for each in (moves, turns)
+    )
+    bend = bends.diagonal(0, 1, 2)[:, None]
+    # Pairs that show little or no positive curvature are passed over.
+    counts = bend > 0.1 * curvature[:, None, None] * lengths
+    triangle = torch.where(counts & counts.mT, bends, torch.diag_embed(~counts[:, 0]))
+    pick = oldest_first * counts.mT
+    newest = torch.where(counts, changes / bend, 0)[..., -1:].maximum(curvature[:, None, None])
+
+    solve = torch.linalg.solve_triangular
+    shares = solve(triangle.mT, gradient @ moves.mT @ pick.mT, upper=False, left=False)
+    step = torch.baddbmm(gradient, shares @ pick, turns, alpha=-1).div_(newest)
+    rest = solve(triangle, shares * bend - step @ turns.mT @ pick.mT, upper=True, left=False)
+    return torch.baddbmm(step, rest @ pick, moves)
 
 
 def lbfgs(judge: Judge, *, steps: int = 30, tolerance: float = 0.1) -> None:
     """`steps` limits each minimisation, and `tolerance` is how closely c is found."""
     problem = judge.problem
+    look, estimate, _ = with_distances(problem, first_look(judge))
+    scale, latest = _CLEAN_MARGIN / look.margin.clamp_min(1e-30), problem.x[look.row]
 
-    def attack(rows: Tensor) -> None:
-        margin, _, estimate = first_look(problem, rows)
-        scale, latest = _CLEAN_MARGIN / margin.clamp_min(1e-30), problem.x[rows]
+    def passes(entries: Tensor, inverse_weight: Tensor) -> Tensor:
+        rule, rows = _BoxedLbfgs(1 / inverse_weight, scale[entries], steps), look.row[entries]
+        minimum = run(rule, judge, Jobs.on(problem, rows, start=latest[entries]), Keep.LAST).point
+        fools = judge.submit(rows, minimum)
+        latest[entries[fools]] = minimum[fools]
+        return fools
 
-        def passes(entries: Tensor, inverse_weight: Tensor) -> Tensor:
-            rule = _BoxedLbfgs(1 / inverse_weight, scale[entries], steps)
-            jobs = Jobs.on(problem, rows[entries], start=latest[entries])
-            minimum = run(rule, judge, jobs, Keep.LAST).point
-            fools = judge.submit(rows[entries], minimum)
-            latest[entries[fools]] = minimum[fools]
-            return fools
-
-        # On a linear model with two classes, this c puts the minimum on the boundary.
-        estimate = torch.minimum(estimate, problem.threat.around(latest).reach())
-        first = 4 * estimate.square() / _CLEAN_MARGIN
-        Bracket(first, 1e8 * first, growth=4, tolerance=tolerance).search(passes)
-
-    for_each_batch(judge, attack)
+    # On a linear model with two classes, this c puts the minimum on the boundary.
+    first = 4 * estimate.square() / _CLEAN_MARGIN
+    Bracket(first, 1e8 * first, growth=4, tolerance=tolerance).search(passes)

@@ -4,25 +4,29 @@ All three step along the steepest direction of the cross-entropy and project. Th
 direction from the log-odds, where a saturated softmax cannot round it to zero.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from brinkline.attacks.first_look import first_look
 from brinkline.attacks.screening import within_reach
 from brinkline.core import randomness
 from brinkline.core.goal import Goal
 from brinkline.core.judge import Judge
 from brinkline.core.model import Forward, Meter, Model
 from brinkline.core.problem import Problem
-from brinkline.core.rows import indices
 from brinkline.core.threat import Region, Threat
 from brinkline.search.batches import for_each_batch
 from brinkline.search.loop import Keep, run
-from brinkline.search.rough import roughened
 from brinkline.search.rule import Batch, Jobs, Rule, Seen, State
 
-_WORTH_SCREENING = 8  # steps; screening costs two
+_WORTH_SCREENING = 8  # steps
+
+
+def step_share(steps: int) -> float:
+    """In radii, by Madry et al.'s rule: the steps together cross the ball, with some to spare."""
+    return min(1.0, 2.5 / steps)
 
 
 @dataclass
@@ -30,13 +34,10 @@ class ProjectedGradient(Rule[State]):
     steps: int
     step_size: float | None = None  # in the data's units
     random_start: bool = False
-    taken: int = 0  # of the steps, before the jobs' given starts
     ends_on_fresh_point = True
 
     def start(self, batch: Batch, given: Tensor | None) -> State:
         region = batch.region
-        if self.taken and given is not None:
-            return State(given)
         return State(region.random_point(batch.key) if self.random_start else region.origin)
 
     def loss(self, state: State, batch: Batch, logits: Tensor) -> Tensor:
@@ -44,15 +45,25 @@ class ProjectedGradient(Rule[State]):
 
     def advance(self, state: State, batch: Batch, seen: Seen) -> Tensor:
         state.point = self.step(batch.region, state.point, seen.gradient)
-        return batch.step + 1 >= self.steps - self.taken
+        return batch.step + 1 >= self.steps
 
     def step(self, region: Region, point: Tensor, gradient: Tensor) -> Tensor:
         if self.step_size is None:
-            # Madry et al.'s rule: the steps together cross the ball, with some to spare.
-            direction, length = region.steepest(gradient), min(1.0, 2.5 / self.steps)
+            direction, length = region.steepest(gradient), step_share(self.steps)
         else:
             direction, length = region.threat.norm.steepest(gradient), self.step_size
         return region.project(torch.add(point, direction, alpha=-length))
+
+
+class _FromSecondPoint(ProjectedGradient):
+    """BIM, when the gradient at the clean rows is given."""
+
+    def start(self, batch: Batch, given: Tensor | None) -> State:
+        assert given is not None
+        return State(self.step(batch.region, batch.region.origin, given))
+
+    def advance(self, state: State, batch: Batch, seen: Seen) -> Tensor:
+        return super().advance(state, batch, seen) | (batch.step + 2 >= self.steps)
 
 
 def fgsm(judge: Judge) -> None:
@@ -84,27 +95,14 @@ def pgd(
 
 
 def _descend(judge: Judge, rule: ProjectedGradient, restarts: int, screen: bool) -> None:
-    problem, rows, start, rough = judge.problem, judge.standing(), None, None
+    problem, rows, gradient = judge.problem, judge.standing(), None
     if screen and rule.steps * restarts >= _WORTH_SCREENING:
-        hopefuls = within_reach(judge)
+        hopefuls = within_reach(problem, first_look(judge), rule.steps * restarts)
         rows = hopefuls.row
-        if len(rows) and not rule.random_start:
-            region = problem.threat.around(problem.x.index_select(0, rows))
-            rule, start = (
-                replace(rule, taken=1),
-                rule.step(region, region.origin, hopefuls.gradient),
-            )
-        remote = indices(hopefuls.is_remote)
-        rough = roughened(problem, rows[remote], passes=2 * rule.steps * restarts)
+        if not rule.random_start:
+            rule, gradient = _FromSecondPoint(rule.steps, rule.step_size), hopefuls.gradient
     for attempt in range(restarts):
-        jobs = Jobs.on(problem, rows, attempt=attempt, start=start)
-        if rough is not None:
-            # Any job that comes near runs again from its start, just as it would have without.
-            lowest = run(rule, judge, jobs.take(remote), rough=rough).score
-            again = torch.ones_like(hopefuls.is_remote)
-            again[remote] = ~rough.rules_out(hopefuls.margin[remote], lowest)
-            jobs = jobs.take(indices(again))
-        run(rule, judge, jobs)
+        run(rule, judge, Jobs.on(problem, rows, attempt=attempt, start=gradient))
 
 
 def training_examples(

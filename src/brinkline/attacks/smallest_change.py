@@ -1,6 +1,7 @@
 """The smallest change that fools the model: FMN or Swap, raced over target classes."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +13,8 @@ from brinkline.core.judge import Judge
 from brinkline.core.norms import LINF, Norm, dot
 from brinkline.core.problem import Problem
 from brinkline.core.rows import indices
+from brinkline.search.annealed import Annealed
+from brinkline.search.batches import in_batches
 from brinkline.search.heats import Heat, entrants, run_heats
 from brinkline.search.loop import Keep
 from brinkline.search.rough import roughened
@@ -32,10 +35,10 @@ _ROUND_PASSES = 300  # of one row, about
 # A targeted margin has ridges where the leading class changes, and needs more steps.
 _TARGETED_STRETCH = 4
 # For L1 searches that start on an example: short steps, which stay near it.
-_SHRINKING = [
-    Heat(Fmn(6, (0.3, 0.1)), Keep.CLOSEST, places=4, within=1.5),
-    Heat(Fmn(14, (0.5, 0.05)), Keep.CLOSEST, places=2, within=1.05),
-    Heat(Fmn(30, (0.4, 0.005)), Keep.CLOSEST),
+_SHRINKING: list[Heat[Annealed[Any]]] = [
+    Heat(Fmn(6, (0.3, 0.1)), places=4, within=1.5),
+    Heat(Fmn(14, (0.5, 0.05)), places=2, within=1.05),
+    Heat(Fmn(30, (0.4, 0.005))),
 ]
 
 
@@ -96,31 +99,31 @@ def smallest_change(judge: Judge, plan: Plan) -> None:
             return
 
 
-def _heats(norm: Norm, softness: float) -> list[Heat]:
+def _heats(norm: Norm, softness: float) -> list[Heat[Annealed[Any]]]:
     """Early heats take long steps on a smoothed gradient, and the last short ones on the true."""
     soft = (softness, softness / 20)
     if norm.counts:
         return [
-            Heat(Swap(8, (0.5, 0.3), soft), Keep.CLOSEST, places=4, within=2),
-            Heat(Swap(16, (0.4, 0.1), soft), Keep.CLOSEST, places=2, within=1.2),
-            Heat(Swap(24, (0.2, 0.05)), Keep.CLOSEST),
+            Heat(Swap(8, (0.5, 0.3), soft), places=4, within=2),
+            Heat(Swap(16, (0.4, 0.1), soft), places=2, within=1.2),
+            Heat(Swap(24, (0.2, 0.05))),
         ]
     if norm.sparse:
         return [
             Heat(Fmn(7, (3, 1), soft), Keep.LAST, places=4, within=1.6),
-            Heat(Fmn(16, (2, 0.1), soft), Keep.CLOSEST, places=2, within=1.05),
-            Heat(Fmn(30, (0.6, 0.005)), Keep.CLOSEST),
+            Heat(Fmn(16, (2, 0.1), soft), places=2, within=1.05),
+            Heat(Fmn(30, (0.6, 0.005))),
         ]
     early = [
         Heat(Fmn(4, (2, 1), (softness, softness / 2)), Keep.LAST, places=4, within=1.5),
-        Heat(Fmn(18, (2, 0.1), (softness / 3, softness / 50)), Keep.CLOSEST, places=2, within=1.05),
+        Heat(Fmn(18, (2, 0.1), (softness / 3, softness / 50)), places=2, within=1.05),
     ]
     if norm is not LINF:
-        return [*early, Heat(Fmn(40, (0.7, 0.005)), Keep.CLOSEST)]
+        return [*early, Heat(Fmn(40, (0.7, 0.005)))]
     return [
         *early,
-        Heat(Fmn(20, (3, 0.1), momentum=0.5), Keep.CLOSEST, places=2, within=1.01),
-        Heat(Fmn(30, (0.7, 0.002), momentum=0.75), Keep.CLOSEST),
+        Heat(Fmn(20, (3, 0.1), momentum=0.5), places=2, within=1.01),
+        Heat(Fmn(30, (0.7, 0.002), momentum=0.75)),
     ]
 
 
@@ -143,9 +146,7 @@ def _is_rugged(judge: Judge, rows: Tensor) -> Tensor:
         _, gap, gradient = model.gradient(origin, lambda logits: goal.margin(logits, reached))
         return dot(gradient, origin - example) < _RUGGED * gap
 
-    return model.within_memory(
-        lambda: torch.cat([check(part) for part in rows.split(model.meter.batch_size)])
-    )
+    return in_batches(model, rows, check)
 
 
 def single_search(judge: Judge, *, steps: int = 100) -> None:

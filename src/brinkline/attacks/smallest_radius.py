@@ -5,41 +5,41 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from brinkline.attacks.first_look import first_look, with_distances
+from brinkline.attacks.pgd import step_share
+from brinkline.core.goal import rounding_noise
 from brinkline.core.judge import Judge
 from brinkline.core.rows import indices, per_row
 from brinkline.core.threat import Region
-from brinkline.search.batches import first_look, for_each_batch
-from brinkline.search.bracket import Bracket, SecantBracket
-from brinkline.search.loop import Keep, run
+from brinkline.search.bracket import SecantBracket
+from brinkline.search.disputes import press_on, run_closest
 from brinkline.search.rule import Batch, Jobs, Rule, Seen, State
 
 
 def fgsm_min(judge: Judge, *, tolerance: float = 0.005) -> None:
     problem = judge.problem
+    look, estimate, limit = with_distances(problem, first_look(judge))
+    region, goal = problem.threat.around(problem.x[look.row]), problem.goal.take(look.row)
+    direction = problem.threat.norm.steepest(look.gradient)
+    # A target may win over a short stretch only, so the radius grows slowly from a low start.
+    first = torch.minimum(estimate / 2, limit / 32)
+    bracket = SecantBracket(first, limit, look.margin, growth=1.2, tolerance=tolerance)
 
-    def attack(rows: Tensor) -> None:
-        region, goal = problem.threat.around(problem.x[rows]), problem.goal.take(rows)
-        _, gradient, estimate = first_look(problem, rows)
-        direction = problem.threat.norm.steepest(gradient)
-        smallest = torch.full_like(estimate, torch.inf)
+    def stepped(entries: Tensor, radius: Tensor) -> Tensor:
+        part, way = region.take(entries), direction.index_select(0, entries)
+        return part.clip(torch.addcmul(part.origin, way, per_row(radius, way), value=-1))
 
-        def stepped(entries: Tensor, radius: Tensor) -> Tensor:
-            part = region.take(entries)
-            return part.clip(part.origin - per_row(radius, direction) * direction[entries])
+    def passes(entries: Tensor, radius: Tensor) -> Tensor:
+        logits = problem.surrogate.scores(stepped(entries, radius))
+        gap = goal.take(entries).margin(logits) + rounding_noise(logits)
+        bracket.gap[entries] = gap.to(radius)
+        return gap < 0
 
-        def passes(entries: Tensor, radius: Tensor) -> Tensor:
-            fooled = goal.take(entries).is_clearly_met(problem.surrogate(stepped(entries, radius)))
-            smallest[entries[fooled]] = radius[fooled]
-            return fooled
-
-        # A target may win over a short stretch only, so the radius grows slowly from a low start.
-        limit = region.reach()
-        first = torch.minimum(estimate / 2, limit / 32)
-        Bracket(first, limit, growth=1.2, tolerance=tolerance).search(passes)
-        found = indices(smallest.isfinite())
-        judge.submit(rows[found], stepped(found, smallest[found]))
-
-    for_each_batch(judge, attack)
+    bracket.search(passes)
+    found = indices(bracket.passed.isfinite())
+    rows, points = look.row[found], stepped(found, bracket.passed[found])
+    disputed = ~judge.submit(rows, points)
+    press_on(judge, rows[disputed], points[disputed])
 
 
 @dataclass
@@ -67,7 +67,7 @@ class _IterativeSign(Rule[State]):
 
     def _step(self, region: Region, point: Tensor, gradient: Tensor, radius: Tensor) -> Tensor:
         norm, origin = region.threat.norm, region.origin
-        length = per_row(radius * min(1.0, 2.5 / self.steps), origin)
+        length = per_row(radius * step_share(self.steps), origin)
         change = (point - origin).addcmul_(norm.steepest(gradient), length, value=-1)
         change = norm.project(change, radius, region.lower - origin, region.upper - origin)
         return region.clip(change.add_(origin))
@@ -75,21 +75,16 @@ class _IterativeSign(Rule[State]):
 
 def bim_min(judge: Judge, *, steps: int = 10, tolerance: float = 0.01) -> None:
     problem = judge.problem
+    look, estimate, limit = with_distances(problem, first_look(judge))
+    first = torch.minimum(estimate, limit / 4)
+    bracket = SecantBracket(first, limit, look.margin, growth=1.5, tolerance=tolerance)
 
-    def attack(rows: Tensor) -> None:
-        limit = problem.threat.around(problem.x[rows]).reach()
-        margin, gradient, estimate = first_look(problem, rows)
-        first = torch.minimum(estimate, limit / 4)
-        bracket = SecantBracket(first, limit, margin, growth=1.5, tolerance=tolerance)
+    def passes(entries: Tensor, radius: Tensor) -> Tensor:
+        decisive = bracket.is_closed_by(bracket.value)[entries]
+        rule = _IterativeSign(radius, steps, decisive, torch.full_like(radius, torch.inf))
+        jobs = Jobs.on(problem, look.row[entries], start=look.gradient.index_select(0, entries))
+        outcome = run_closest(rule, judge, jobs)
+        bracket.gap[entries] = rule.lowest_gaps
+        return outcome.score.isfinite()
 
-        def passes(entries: Tensor, radius: Tensor) -> Tensor:
-            decisive = bracket.is_closed_by(bracket.value)[entries]
-            rule = _IterativeSign(radius, steps, decisive, torch.full_like(radius, torch.inf))
-            jobs = Jobs.on(problem, rows[entries], start=gradient.index_select(0, entries))
-            outcome = run(rule, judge, jobs, Keep.CLOSEST)
-            bracket.gap[entries] = rule.lowest_gaps
-            return outcome.score.isfinite()
-
-        bracket.search(passes)
-
-    for_each_batch(judge, attack)
+    bracket.search(passes)

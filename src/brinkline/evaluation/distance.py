@@ -25,7 +25,6 @@ from brinkline.evaluation.running.run import entry_point
 from brinkline.evaluation.running.solving import Work, solve
 
 _DRAWS = 16
-_STRETCHES = (1, 1.01, 1.02, 1.04, 1.07, 1.12, 1.2, 1.4, 2, 4)
 _RANDOM = Finding(
     "random-model",
     "Stochastic gradient: the model's output is random. The search averaged over draws (EOT), "
@@ -104,8 +103,6 @@ class _Search:
         if problem.surrogate.differentiable:
             masked = has_flat_rows(judge)
             smallest_change(judge, self.plan)
-            if self.setting.classifier.dtype.itemsize < 4:
-                self._past_rounding(judge)
             masked |= gradients_mislead(judge)
         if (masked or len(judge.standing())) and self._mended is not None:
             masked, rows = True, indices(judge.distance > 0)
@@ -113,15 +110,6 @@ class _Search:
             smallest_change(again, self.plan)
             judge.submit(rows, again.adversarial)
         return masked or self.setting.has_rough_twin
-
-    def _past_rounding(self, judge: Judge) -> None:
-        """A half-precision model's boundary is a little off that of the copy that is searched."""
-        rows = indices(judge.distance > 0)
-        part = judge.problem.take(rows)
-        copy = Judge(replace(part, model=part.surrogate))
-        smallest_change(copy, self.plan)
-        for stretch in _STRETCHES:
-            judge.submit(rows, part.x.lerp(copy.adversarial, stretch))
 
     def _on_mean(self, judge: Judge) -> bool:
         problem, surrogate = judge.problem, judge.problem.surrogate

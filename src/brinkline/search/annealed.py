@@ -25,6 +25,10 @@ class Annealed(Rule[S]):
         return batch.step >= self.steps - 1
 
     def _between(self, ends: tuple[float, float], batch: Batch) -> Tensor:
-        first, last = ends
         progress = batch.step.to(batch.region.origin.dtype) / max(self.steps - 1, 1)
-        return first * (last / first) ** progress
+        return falling(*ends, progress)
+
+
+def falling(first: float, last: float, progress: Tensor) -> Tensor:
+    """Geometrically from `first` to `last`, as `progress` goes from 0 to 1."""
+    return first * (last / first) ** progress

@@ -6,10 +6,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from brinkline.core.goal import Goal, rounding_noise
+from brinkline.core.goal import Goal
 from brinkline.core.judge import Judge
 from brinkline.core.model import Model
-from brinkline.core.problem import Problem
 
 
 def for_each_batch(judge: Judge, work: Callable[[Tensor], None]) -> None:
@@ -23,6 +22,14 @@ def for_each_batch(judge: Judge, work: Callable[[Tensor], None]) -> None:
 
     with torch.no_grad():
         model.within_memory(attempt)
+
+
+@torch.no_grad()
+def in_batches(model: Model, rows: Tensor, work: Callable[[Tensor], Tensor]) -> Tensor:
+    """The joined results of `work` on at least one row, with smaller batches if memory runs out."""
+    return model.within_memory(
+        lambda: torch.cat([work(part) for part in rows.split(model.meter.batch_size)])
+    )
 
 
 class Linearised:
@@ -39,6 +46,10 @@ class Linearised:
             loss = loss_of(self._live_logits)
         return self._model.backward(loss, self._point, keep_graph=True)
 
+    def gradient_at(self, places: Tensor, loss_of: Callable[[Tensor], Tensor]) -> Tensor:
+        """For some of the rows, at the cost of all."""
+        return self.gradient(lambda logits: loss_of(logits[places])).index_select(0, places)
+
     def margin_gradients(self, goal: Goal, aims: Tensor) -> Iterator[Tensor]:
         """For each column of `aims`, the gradient of the margin to that class."""
         return (self.gradient(partial(goal.margin, aim=aim)) for aim in aims.unbind(1))
@@ -49,12 +60,3 @@ def leading_classes(goal: Goal, merit: Tensor, count: int) -> Tensor:
     count = min(count, int(goal.wanted.sum(1).min()))
     lowest = torch.finfo(merit.dtype).min
     return merit.nan_to_num(lowest).masked_fill(~goal.wanted, -torch.inf).topk(count).indices
-
-
-def first_look(problem: Problem, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The clean rows' margin, the gradient of their odds, and the distance these suggest."""
-    goal, region = problem.goal.take(rows), problem.threat.around(problem.x[rows])
-    logits, _, gradient = problem.surrogate.gradient(region.origin, goal.log_odds)
-    margin = (goal.margin(logits) + 2 * rounding_noise(logits)).to(gradient)
-    slope = problem.threat.norm.slope(region.unblocked(gradient, region.origin))
-    return margin, gradient, (margin / slope).nan_to_num(torch.inf, torch.inf).clamp_min(1e-9)

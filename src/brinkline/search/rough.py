@@ -25,8 +25,6 @@ _LEAST_PRODUCTS, _LEAST_TOTAL = 2e6, 1e10  # in one row's pass, and in all
 _LEAST_USES = 64  # of each weight, in one pass of every row
 _MOST_ERROR = 0.02  # of a margin, as a share of the spread of the logits
 _LEAST_COSINE = 0.9  # between the two gradients, for most rows
-# A search on exact passes may get this much further: times the error, and times the progress.
-_SPARE_ERRORS, _SPARE_PROGRESS = 4, 1
 _WEIGHTED = {"conv1d", "conv2d", "conv3d", "convolution", "linear"}
 
 
@@ -34,11 +32,6 @@ _WEIGHTED = {"conv1d", "conv2d", "conv3d", "convolution", "linear"}
 class Rough:
     model: Model
     error: float  # the largest that the check saw in any margin
-
-    def rules_out(self, first: Tensor, lowest: Tensor) -> Tensor:
-        """Whether a search that took the margin from `first` to `lowest` fell far short."""
-        spare = _SPARE_ERRORS * self.error + _SPARE_PROGRESS * (first - lowest).clamp_min(0)
-        return lowest.isfinite() & (lowest > spare)
 
 
 def has_native_bfloat16(device: torch.device) -> bool:

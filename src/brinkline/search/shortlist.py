@@ -8,7 +8,7 @@ from brinkline.core.norms import LINF, dot
 from brinkline.core.problem import Problem
 from brinkline.core.rows import per_row
 from brinkline.core.threat import Region
-from brinkline.search.batches import Linearised, leading_classes
+from brinkline.search.batches import Linearised, in_batches, leading_classes
 
 _MEASURED_PER_KEPT = 6
 _PROBES = 16
@@ -16,16 +16,9 @@ _PROBE_SIZE = 0.01  # as a share of the row's largest value, or of 1
 _SECANT_STEPS = 3
 
 
-@torch.no_grad()
 def nearest_classes(problem: Problem, rows: Tensor, count: int) -> Tensor:
     """Per row, up to `count` wanted classes, those that seem nearest first."""
-    model = problem.surrogate
-
-    def attempt() -> Tensor:
-        parts = rows.split(model.meter.batch_size)
-        return torch.cat([_nearest(problem.take(part), count) for part in parts])
-
-    return model.within_memory(attempt)
+    return in_batches(problem.surrogate, rows, lambda part: _nearest(problem.take(part), count))
 
 
 def _nearest(problem: Problem, count: int) -> Tensor:

@@ -17,15 +17,14 @@ from brinkline.core.errors import InputError
 from brinkline.core.judge import Judge
 from brinkline.core.norms import EUCLIDEAN, LINF
 from brinkline.core.rows import indices, per_row
-from brinkline.search.batches import leading_classes
-from brinkline.search.heats import entrants, leading
-from brinkline.search.loop import Keep, Outcome, run
+from brinkline.search.disputes import run_closest
+from brinkline.search.heats import Heat, entrants
 from brinkline.search.rule import Jobs
+from brinkline.search.shortlist import nearest_classes
 
 _FINALISTS = 3
 _FINALIST_SLACK = 1.15  # a class races on if its scout came within this of the row's best
 _RESCUES = 2
-_OVERSHOOTS = (1e-3, 1e-2, 0.05, 0.25, 1.0)
 
 
 @dataclass(frozen=True)
@@ -65,14 +64,14 @@ class CarliniWagner:
         if len(rows) == 0:
             return
         jobs = _race(rule, draft, rows, candidates)
-        _search(rule, draft, jobs)
+        run_closest(rule, draft, jobs)
         for attempt in range(1, starts):
-            _search(rule, draft, _restarted(draft, jobs, attempt))
+            run_closest(rule, draft, _restarted(draft, jobs, attempt))
         if isinstance(rule, FastDescent) and steps is None:
             for attempt in range(starts, starts + _RESCUES):
                 jobs, rule = jobs.take(indices(~draft.success[jobs.row])), _more_careful(rule)
                 if len(jobs):
-                    _search(rule, draft, _restarted(draft, jobs, attempt))
+                    run_closest(rule, draft, _restarted(draft, jobs, attempt))
         if repairs:
             draft = round_and_repair(draft, unbounded, confidence)
         found = indices(draft.success & threat.allows(judge.problem.x, draft.adversarial))
@@ -108,23 +107,8 @@ def _race(rule: Descent[Any], judge: Judge, rows: Tensor, candidates: int) -> Jo
     problem = judge.problem
     if problem.goal.targeted or candidates == 1 or not isinstance(rule, FastDescent):
         return Jobs.on(problem, rows)
-    logits = problem.surrogate.scores(problem.x[rows])
-    aims = leading_classes(problem.goal.take(rows), logits, candidates)
-    jobs = entrants(problem, rows, aims)
-    outcome = _search(rule.scout(), judge, jobs)
-    finalists = leading(jobs.row, outcome.score, _FINALISTS, _FINALIST_SLACK)
-    return replace(jobs, start=outcome.point).take(indices(finalists))
-
-
-def _search(rule: Descent[Any], judge: Judge, jobs: Jobs) -> Outcome:
-    """Run the jobs. Where the user's model disputes a narrow win, go further the same way."""
-    outcome = run(rule, judge, jobs, Keep.CLOSEST)
-    disputed = indices(outcome.score < judge.distance[jobs.row] * (1 - 1e-5))
-    for overshoot in _OVERSHOOTS:
-        rows = jobs.row[disputed]
-        further = torch.lerp(judge.problem.x[rows], outcome.point[disputed], 1 + overshoot)
-        disputed = disputed[~judge.submit(rows, further)]
-    return outcome
+    jobs = entrants(problem, rows, nearest_classes(problem, rows, candidates))
+    return Heat(rule.scout(), places=_FINALISTS, within=_FINALIST_SLACK).run(judge, jobs)
 
 
 def _restarted(judge: Judge, jobs: Jobs, attempt: int) -> Jobs:

@@ -1,6 +1,5 @@
 """What the three attacks share: Adam on f, in rounds that each job begins and ends by itself."""
 
-import math
 from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
@@ -14,6 +13,7 @@ from brinkline.core.goal import rounding_noise
 from brinkline.core.norms import LINF
 from brinkline.core.rows import indices, per_row
 from brinkline.core.threat import Region
+from brinkline.search.annealed import falling
 from brinkline.search.rule import Batch, Rule, Seen, State
 
 TINY = 1e-18  # stands in for zero in a divisor, and its square still fits float32
@@ -110,10 +110,6 @@ class FastDescent(Descent[D]):
         if not self.soft:
             return None
         return falling(self.first_softness, self.last_softness, self._progress(state))
-
-
-def falling(first: float, last: float, progress: Tensor) -> Tensor:
-    return first * torch.exp(math.log(last / first) * progress)
 
 
 def filled(batch: Batch, value: float) -> Tensor:

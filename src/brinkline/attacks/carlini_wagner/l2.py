@@ -13,7 +13,6 @@ from brinkline.attacks.carlini_wagner.descent import (
     Descending,
     Descent,
     FastDescent,
-    falling,
     filled,
     height,
     span,
@@ -21,6 +20,7 @@ from brinkline.attacks.carlini_wagner.descent import (
 )
 from brinkline.core.norms import EUCLIDEAN, MANHATTAN
 from brinkline.core.rows import per_row
+from brinkline.search.annealed import falling
 from brinkline.search.rule import Batch, Seen
 
 
