@@ -23,7 +23,7 @@ _STRAY_SHARE = 0.55  # of the steps; by then a ball that was inflated has its tr
 
 
 @dataclass
-class _Moving(State):
+class Moving(State):
     velocity: Tensor
     first_gap: Tensor
     best_gap: Tensor
@@ -33,7 +33,7 @@ class _Moving(State):
 
 
 @dataclass
-class Descent(Rule[_Moving]):
+class Descent(Rule[Moving]):
     """From the given point, or else from a random one on the edge of the ball.
 
     Each job draws its first step length and softness from the ranges, so that restarts differ.
@@ -49,14 +49,14 @@ class Descent(Rule[_Moving]):
     # From this step on, a job ends if its gap is large beside the progress that it has made.
     gives_up_from: int | None = None
 
-    def start(self, batch: Batch, given: Tensor | None) -> _Moving:
+    def start(self, batch: Batch, given: Tensor | None) -> Moving:
         region = batch.region
         if given is None:
             noise = randomness.uniform(batch.key, region.origin.shape[1:]).sub_(0.5)
             given = region.project(region.origin + region.steepest(noise.to(region.origin)))
         draws = randomness.uniform(randomness.derive(batch.key, 1), [3]).to(given)
         unknown = given.new_full((len(given),), torch.inf)
-        return _Moving(
+        return Moving(
             point=given,
             velocity=torch.zeros_like(given),
             first_gap=unknown,
@@ -66,17 +66,17 @@ class Descent(Rule[_Moving]):
             inflation=self.most_inflation * draws[:, 2] * (draws[:, 2] > 0.5),
         )
 
-    def softness(self, state: _Moving, batch: Batch) -> Tensor | None:
+    def softness(self, state: Moving, batch: Batch) -> Tensor | None:
         if self.softnesses is None:
             return None
         return state.softness * (1 - batch.step / (_SOFT_SHARE * self.steps)).clamp_min(0.03)
 
-    def strays(self, state: _Moving, batch: Batch) -> Tensor | None:
+    def strays(self, state: Moving, batch: Batch) -> Tensor | None:
         if not self.most_inflation:
             return None
         return (self._ball(state, batch.step) > 1) & (batch.step > 0)
 
-    def loss(self, state: _Moving, batch: Batch, logits: Tensor) -> Tensor:
+    def loss(self, state: Moving, batch: Batch, logits: Tensor) -> Tensor:
         """The margin, with each of its two maxima smoothed, less so as the search goes on."""
         wanted, plain = batch.goal.wanted, logits.detach()
         classes = torch.arange(logits.shape[1], device=logits.device)
@@ -87,7 +87,7 @@ class Descent(Rule[_Moving]):
         defenders, rivals = (scaled.masked_fill(mask, -torch.inf) for mask in (wanted, ~aimed))
         return (logits * (defenders.softmax(1) - rivals.softmax(1))).sum(1)
 
-    def advance(self, state: _Moving, batch: Batch, seen: Seen) -> Tensor:
+    def advance(self, state: Moving, batch: Batch, seen: Seen) -> Tensor:
         state.velocity = EUCLIDEAN.steepest(seen.gradient).add_(state.velocity, alpha=self.momentum)
         direction = batch.region.steepest(state.velocity)
         length = per_row(self._length(state, batch), direction)
@@ -96,40 +96,38 @@ class Descent(Rule[_Moving]):
         state.point = batch.region.project(moved, ball)
         return (batch.step + 1 >= self.steps) | self._gives_up(state, batch, seen)
 
-    def _gives_up(self, state: _Moving, batch: Batch, seen: Seen) -> Tensor | bool:
+    def _gives_up(self, state: Moving, batch: Batch, seen: Seen) -> Tensor | bool:
         if self.gives_up_from is None:
             return False
         state.first_gap = torch.where(batch.step == 0, seen.gap, state.first_gap)
         state.best_gap = torch.fmin(state.best_gap, seen.gap)
-        # Progress slows down: what is still to come shrinks about as one over the step.
-        to_come = (state.first_gap - state.best_gap) * self._optimism() / batch.step
-        return (
-            (batch.step >= self.gives_up_from) & (state.best_gap >= to_come) & seen.gap.isfinite()
-        )
+        is_hopeless = state.best_gap >= self._to_come(state, batch)
+        return (batch.step >= self.gives_up_from) & is_hopeless & seen.gap.isfinite()
 
-    def _optimism(self) -> float:
-        return self.steps / 4
+    def _to_come(self, state: Moving, batch: Batch) -> Tensor:
+        """Progress slows down: what is still to come shrinks about as one over the step."""
+        return (state.first_gap - state.best_gap) * (self.steps / 4) / batch.step
 
     def _remaining(self, batch: Batch) -> Tensor:
         return (1 + torch.cos(math.pi / self.steps * batch.step)) / 2
 
-    def _length(self, state: _Moving, batch: Batch) -> Tensor:
+    def _length(self, state: Moving, batch: Batch) -> Tensor:
         return state.length * self._remaining(batch)
 
-    def _ball(self, state: _Moving, step: Tensor) -> Tensor:
+    def _ball(self, state: Moving, step: Tensor) -> Tensor:
         return 1 + state.inflation * (1 - step / (_STRAY_SHARE * self.steps)).clamp_min(0)
 
 
 class Scout(Descent):
     """From the clean row, with a first step that is exact on a linear model."""
 
-    def start(self, batch: Batch, given: Tensor | None) -> _Moving:
+    def start(self, batch: Batch, given: Tensor | None) -> Moving:
         return super().start(batch, batch.region.origin)
 
-    def _optimism(self) -> float:
-        return 1
+    def _to_come(self, state: Moving, batch: Batch) -> Tensor:
+        return (state.first_gap - state.best_gap) / batch.step
 
-    def _length(self, state: _Moving, batch: Batch) -> Tensor:
+    def _length(self, state: Moving, batch: Batch) -> Tensor:
         return super()._length(state, batch).masked_fill(batch.step == 0, ALL_THE_WAY)
 
 

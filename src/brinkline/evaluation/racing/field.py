@@ -10,20 +10,20 @@ from brinkline.core.judge import Judge
 from brinkline.core.rows import Rows, group_records, indices, lowest_in_group, rank_in_group
 from brinkline.search.loop import Outcome
 
+_FEWEST_SCOUTS = 4
+
 
 @dataclass
 class Field(Rows):
     row: Tensor
     aim: Tensor
     clean_gap: Tensor
+    first_gap: Tensor  # after the step that would be best on a linear model
     gap: Tensor
     point: Tensor
 
     def __len__(self) -> int:
         return len(self.row)
-
-    def started_from(self, clean_gap: Tensor) -> None:
-        self.clean_gap, self.gap = clean_gap, self.gap.fmin(clean_gap)
 
     @staticmethod
     def joined(fields: Iterable["Field"]) -> "Field":
@@ -45,6 +45,12 @@ class Field(Rows):
         typical = own.median()
         floor = (1e-3 * self.clean_gap.median()).clamp_min(1e-30)
         return ((own + typical) / 2).clamp_min(floor), own <= typical / 4
+
+    def bend(self) -> float:
+        """The usual share of a scout's progress that came after its first step."""
+        went_on = (self.gap < self.first_gap) & (self.gap < self.clean_gap / 2)
+        shares = ((self.first_gap - self.gap) / (self.clean_gap - self.gap))[went_on]
+        return float(shares.median()) if len(shares) >= _FEWEST_SCOUTS else 0.0
 
     def rank_in_row(self) -> Tensor:
         """0 for each row's runner with the smallest gap, 1 for the next, and so on."""

@@ -18,7 +18,7 @@ from brinkline.attacks.descent import Descent
 from brinkline.attacks.square import SQUARE_RULES
 from brinkline.core.judge import Judge
 from brinkline.core.norms import EUCLIDEAN
-from brinkline.core.rows import indices, lowest_in_group
+from brinkline.core.rows import indices, lowest_in_group, rank_in_group
 from brinkline.evaluation.effort import Effort
 from brinkline.evaluation.racing.field import Field
 from brinkline.evaluation.racing.query_check import queries_beat_gradients
@@ -35,6 +35,7 @@ _RESTART_CLAIM = 0.5  # on the budget, beside the reaches of the other two searc
 _SURE_ROUNDS = 3  # of restarts, on pairs within that reach
 _MOST_REPEATS = 4  # of one pair in one turn
 _NOTABLE_GAIN = 0.01
+_FEWEST_REPEATS, _FIRST_SCATTER, _LEAST_SCATTER = 4, 0.03, 0.01
 
 
 @dataclass
@@ -58,6 +59,8 @@ class Lessons:
 
 
 def race(judge: Judge, effort: Effort) -> Lessons:
+    if len(judge.standing()) == 0:
+        return Lessons()
     with judge.stage("scouting"):
         field = scout(judge, effort.width)
     return _Race(judge, field, effort).run() if len(field) else Lessons()
@@ -69,17 +72,18 @@ class _Race:
         self.scale, self.stalled = field.progress()
         self.turns = 0
         self.widening = 0.0  # from 0 on a smooth loss to 1 on a rugged one
+        self.scatter = _FIRST_SCATTER  # how far apart the restarts of one pair end
         tries = field.gap.new_zeros(3, len(field))
         self.restart = _Search("restarts", _Race._restart, (20, 30, 40, 50, 60), False, tries[0])
         self.polish = _Search("further descents", _Race._polish, (20, 30, 50, 60), True, tries[1])
         self.square = _Search("Square", _Race._square, (24, 48, 100, 200, 400), True, tries[2])
 
     def run(self) -> Lessons:
-        pilot = self._pilot()
+        pilot, bend = self._pilot(), self.field.bend()
         self._turn(self.restart, self.restart.steps[0], pilot)
-        # On a smooth loss, scouting leaves next to nothing for a restart to break.
+        # On a smooth loss the first step does most, and leaves little for a restart to break.
         fallen = int(self.judge.success[self.field.row[pilot]].sum())
-        self._widen((fallen - 1) / max(len(pilot), _PILOT_ROWS))
+        self._widen(max((fallen - 1) / max(len(pilot), _PILOT_ROWS), bend))
         with self.judge.stage("Square"):
             standing = self.field.take(pilot).standing(self.judge)
             gradients_failed = queries_beat_gradients(self.judge, standing)
@@ -98,7 +102,7 @@ class _Race:
         if self.turns == 0:
             return Descent(steps, lengths=(2, 2), softnesses=(0.2, 0.8))
         if self.widening == 0:
-            return Descent(steps, lengths=(2, 2), softnesses=(0.1, 0.4))
+            return Descent(steps, lengths=(2, 4), softnesses=(0.1, 0.4), momentum=0.1)
         is_l2 = self.judge.problem.threat.norm is EUCLIDEAN
         return Descent(
             steps,
@@ -149,14 +153,23 @@ class _Race:
         pairs, standing = ranked[: max(1, round(passes / price))], len(self.judge.standing())
         self._turn(search, steps, pairs)
         won = len(self.judge.standing()) < standing
-        may_retire = search.resumes or round_ + 1 >= _SURE_ROUNDS
+        restarts_agree = not self.widening and self.scatter == _LEAST_SCATTER
+        may_retire = search.resumes or round_ + 1 >= _SURE_ROUNDS - restarts_agree
         search.retired = may_retire and not won and search.reach < self.effort.least_reach
         return price * len(pairs)
+
+    def _reach_by_pair(self, search: _Search) -> Tensor:
+        return torch.where(self.restart.tries > 0, self._reach_again(search), search.reach)
+
+    def _reach_again(self, search: _Search) -> float:
+        """A first restart gains over scouting. Later searches gain only what restarts differ by."""
+        return search.reach if self.widening else min(search.reach, self.scatter)
 
     def _worth_resuming(self, search: _Search) -> Tensor:
         distance, rank = self._distance(), self.field.rank_in_row()
         fresh = search.tries <= (_MOST_REPEATS * self.widening if search is self.polish else 0)
-        pairs = indices(fresh & (rank < self._between(2, 4)) & (distance <= _SAFETY * search.reach))
+        near = distance <= _SAFETY * self._reach_by_pair(search)
+        pairs = indices(fresh & (rank < self._between(2, 4)) & near)
         remoteness = (distance[pairs] + search.reach / 10) * (1 + search.tries[pairs])
         return pairs[remoteness.argsort(stable=True)]
 
@@ -175,13 +188,14 @@ class _Race:
             & (self.stalled | (self.widening > 0.5))
         )
         distance = torch.where(unexplored, distance.clamp_max(min(reach, _RUGGED) / 2), distance)
-        pairs = indices(distance <= _SAFETY * reach)
+        pairs = indices(distance <= _SAFETY * self._reach_by_pair(self.restart))
         repeat = torch.arange(_MOST_REPEATS, device=pairs.device)
         remoteness = (distance[pairs] + min(reach, _RUGGED) / 10) * (1 + rank[pairs]).sqrt()
         order = (
             (remoteness[:, None] * (tries[pairs, None] + 1 + repeat)).flatten().argsort(stable=True)
         )
-        near_enough = distance[pairs, None] * 2**repeat <= _SAFETY * reach
+        near_enough = distance[pairs, None] * 2**repeat <= _SAFETY * self._reach_again(self.restart)
+        near_enough[:, 0] = True
         return pairs[order[near_enough.flatten()[order]] // _MOST_REPEATS]
 
     def _turn(self, search: _Search, steps: int, pairs: Tensor) -> None:
@@ -202,7 +216,17 @@ class _Race:
         field.improve(pairs, outcome)
         self.scale = field.progress()[0]
         gain = torch.where(fell, lowest_in_group(rows, before), before - field.gap[pairs])
-        self._learn(search, pairs, gain.clamp_min(0) / self.scale[pairs], fell)
+        gain = gain.clamp_min(0) / self.scale[pairs]
+        if search is self.restart:
+            self._note_scatter(pairs, outcome.score, gain, fell)
+        self._learn(search, pairs, gain, fell)
+
+    def _note_scatter(self, pairs: Tensor, score: Tensor, gain: Tensor, fell: Tensor) -> None:
+        behind = (score - lowest_in_group(pairs, score)) / self.scale[pairs]
+        is_repeat = (rank_in_group(pairs, score) > 0) & ~fell
+        seen = torch.cat([behind[is_repeat], gain[self.restart.tries[pairs] > 0]])
+        if len(seen) >= _FEWEST_REPEATS:
+            self.scatter = max(float(seen.max()), _LEAST_SCATTER)
 
     def _learn(self, search: _Search, pairs: Tensor, gain: Tensor, fell: Tensor) -> None:
         search.tries.index_add_(0, pairs, torch.ones_like(gain))
