@@ -20,6 +20,7 @@ from brinkline.evaluation.exact_first import SECONDS, ExactFirst
 from brinkline.evaluation.masking.gradient_check import gradients_mislead, has_flat_rows
 from brinkline.evaluation.masking.mending import mend
 from brinkline.evaluation.preparing.setting import Common, Setting, open_setting
+from brinkline.evaluation.racing.sweep import sweep
 from brinkline.evaluation.results import Distances
 from brinkline.evaluation.running.run import entry_point
 from brinkline.evaluation.running.solving import Work, solve
@@ -90,6 +91,8 @@ class _Search:
         judge.submit_clean()
         with judge.stage("smallest change"):
             masked = (self._on_mean if self.setting.is_random else self._descend)(judge)
+        if not self.setting.is_random:
+            sweep(judge, samples=self.effort.width)
         if not masked:
             return
         self.setting.findings.append(_MASKED)
