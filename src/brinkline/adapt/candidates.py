@@ -7,19 +7,17 @@ import torch
 from torch import Tensor, nn
 
 from brinkline.adapt.diagnosis import Diagnosis, diagnose
-from brinkline.adapt.remedy import Remedy
+from brinkline.adapt.probes import gradients_agree
+from brinkline.adapt.remedy import DIAGNOSIS_ROWS, Remedy
 from brinkline.adapt.replaying import Replayed
 from brinkline.adapt.watching import Event, Operations, Submodules
 from brinkline.core import randomness
 from brinkline.core.errors import InputError
 from brinkline.core.model import Model
-from brinkline.core.norms import EUCLIDEAN, dot
 from brinkline.core.problem import Problem
-from brinkline.inputs.borrowing import own_process_state
 from brinkline.inputs.classifier import Logits
 from brinkline.inputs.outputs import Form
 
-_DIAGNOSIS_ROWS = 5
 _MANY_FAULTS = 32
 
 
@@ -36,6 +34,10 @@ class Examination:
         """As when a loop is watched, step by step. That is slow, and seldom the best remedy."""
         return len(self.diagnosis.symptoms) > _MANY_FAULTS
 
+    @property
+    def has_faults(self) -> bool:
+        return self.suspect or bool(self.diagnosis.symptoms)
+
     def remedies(self) -> list[Remedy]:
         """The simplest first. A healthy model has none."""
         found = self.diagnosis
@@ -47,60 +49,56 @@ class Examination:
         if isinstance(self.bare.eyes, Submodules):
             return [replace(self.bare, bridges=b, tap=tap) for b in bridge_sets for tap in taps]
         every = [replace(self.bare, bridges=b, tap=tap) for b in ({}, *bridge_sets) for tap in taps]
-        return every if self.suspect or found.symptoms else every[1:]
+        return every if self.has_faults else every[1:]
 
 
 def examine(logits: Logits, pilot: Problem, reject: int | None) -> list[Examination]:
     """The ways of watching that found something, the cheapest first."""
-    plain, network = pilot.surrogate, logits.classifier.network
-    x, moved = nearby_batches(pilot)
+    bare, network = Remedy(logits, Operations(), reject), logits.classifier.network
+    found = _look_closely(bare, pilot)
+    if found[0].diagnosis.is_split and not any(e.diagnosis.bridges for e in found):
+        bare = replace(bare, row_by_row=True)
+        found += _look_closely(bare, pilot)
+    if any(e.has_faults for e in found) and isinstance(network, nn.Module):
+        found.insert(0, _look(replace(bare, eyes=Submodules(network)), pilot, False))
+    if pilot.surrogate.scripted:
+        replayed = replace(logits, classifier=replace(logits.classifier, network=Replayed(network)))
+        found += _look_closely(replace(bare, logits=replayed), pilot)
+    return [examination for examination in found if examination.remedies()]
 
-    def look(logits: Logits, eyes: Operations | Submodules, suspect: bool) -> list[Examination]:
-        bare = Remedy(logits, eyes, reject)
-        plain.meter.forward += 2 * len(x)
-        try:
-            found = Examination(bare, diagnose(bare, x, moved), suspect)
-        except (InputError, RuntimeError):
-            # Watching changes what a forward pass may do, so some models fail under it.
-            found = Examination(bare, Diagnosis({}, {}, {}, {}, []), suspect=True)
-        return [found] if found.remedies() else []
 
-    def look_closely(logits: Logits, suspect: bool) -> list[Examination]:
-        eyes = Operations()
-        found = look(logits, eyes, suspect)
-        if Event.CUSTOM_BACKWARD in eyes.events and _backward_differs(logits, pilot, x):
-            found += look(logits, Operations(overrules_backward=True), True)
-        if Event.THRESHOLD in eyes.events:
-            found += look(logits, Operations(smooths_thresholds=True), True)
-        return found
-
-    found = look_closely(logits, not plain.differentiable)
-    if found and isinstance(network, nn.Module):
-        found = look(logits, Submodules(network), False) + found
-    if plain.scripted:
-        replayed = replace(logits.classifier, network=Replayed(network))
-        found += look_closely(replace(logits, classifier=replayed), not plain.differentiable)
+def _look_closely(bare: Remedy, pilot: Problem) -> list[Examination]:
+    eyes = Operations()
+    found = [_look(replace(bare, eyes=eyes), pilot, not pilot.surrogate.differentiable)]
+    if Event.CUSTOM_BACKWARD in eyes.events and _backward_differs(bare, pilot):
+        found.append(_look(replace(bare, eyes=Operations(overrules_backward=True)), pilot, True))
+    if Event.THRESHOLD in eyes.events:
+        found.append(_look(replace(bare, eyes=Operations(smooths_thresholds=True)), pilot, True))
     return found
 
 
-def _backward_differs(logits: Logits, pilot: Problem, x: Tensor) -> bool:
-    """Whether custom backward passes are other than the derivatives of their forward passes."""
-
-    def direction(eyes: Operations) -> Tensor:
-        with own_process_state(0):
-            model = Model(Remedy(logits, eyes), pilot.model.meter)
-            return EUCLIDEAN.steepest(model.gradient(x, lambda z: z.amax(1) - z.mean(1))[2])
-
+def _look(bare: Remedy, pilot: Problem, suspect: bool) -> Examination:
+    x, moved = (bare.one_batch(batch) for batch in nearby_batches(pilot))
+    pilot.model.meter.forward += 2 * len(x)
     try:
-        own, true = direction(Operations()), direction(Operations(overrules_backward=True))
+        return Examination(bare, diagnose(bare, x, moved), suspect)
     except (InputError, RuntimeError):
-        return True
-    return bool(dot(own, true).median() < 0.99)
+        # Watching changes what a forward pass may do, so some models fail under it.
+        return Examination(bare, Diagnosis(), suspect=True)
+
+
+def _backward_differs(bare: Remedy, pilot: Problem) -> bool:
+    """Whether custom backward passes are other than the derivatives of their forward passes."""
+    own, true = (
+        Model(replace(bare, eyes=Operations(overrules_backward=overrules)), pilot.model.meter)
+        for overrules in (False, True)
+    )
+    return not gradients_agree(own, true, _repeated(pilot.x, DIAGNOSIS_ROWS))
 
 
 def nearby_batches(pilot: Problem) -> tuple[Tensor, Tensor]:
     """Far enough apart to cross coarse steps, in a direction that compression does not erase."""
-    x = _repeated(pilot.x, _DIAGNOSIS_ROWS)
+    x = _repeated(pilot.x, DIAGNOSIS_ROWS)
     return x, _shaken(pilot, x.lerp(x.roll(1, 0), 0.25), seed=0)
 
 
@@ -117,6 +115,7 @@ def _repeated(x: Tensor, rows: int) -> Tensor:
 
 def _shaken(pilot: Problem, x: Tensor, seed: int) -> Tensor:
     noise = randomness.normal(randomness.row_keys(seed, len(x)).to(x.device), x.shape[1:]).to(x)
-    size = pilot.x.std(0) if x.ndim == 2 and len(pilot) > 1 else pilot.x.std()
+    by_column = x.ndim == 2 and len(pilot) > 1
+    size = pilot.x.std(0 if by_column else None, correction=min(1, pilot.x.numel() - 1))
     moved = x + 0.25 * noise * size.nan_to_num().clamp_min(1e-3)
     return torch.clamp(moved, pilot.threat.lower, pilot.threat.upper)

@@ -4,7 +4,7 @@ The model runs on two nearby batches. Where one tensor's change follows an earli
 derivative between the two must say so. If it does not, something between them masks the gradient.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from brinkline.adapt.remedy import Bridge, Remedy, Tap
-from brinkline.adapt.watching import Place, Visit
+from brinkline.adapt.watching import OnPiece, Place, Visit
 from brinkline.core.history import LeadsTo
 from brinkline.core.norms import EUCLIDEAN
 from brinkline.inputs.borrowing import own_process_state
@@ -20,6 +20,7 @@ from brinkline.inputs.borrowing import own_process_state
 _LOOK_BACK = 12  # tensors of the same shape, besides the first
 _FOLLOWS, _FAINTLY = 0.3, 0.05  # the least cosines between two changes
 _SUSPECTS = 3
+_LONG_CHAIN = 4  # of bridges between tensors of one shape
 _HEALTHY = 0.25  # the share of that cosine which the derivative must account for
 _FAR_OFF = 300  # times the ratio of the changes, for a derivative to be called huge or tiny
 _MOST_BYTES = 1 << 30  # of tensors kept for comparison
@@ -39,12 +40,17 @@ class Symptom(Enum):
 
 @dataclass(frozen=True)
 class Diagnosis:
-    symptoms: dict[Place, Symptom]
-    bridges: dict[Place, Bridge]
+    symptoms: dict[Place, Symptom] = field(default_factory=dict)
+    bridges: dict[Place, Bridge] = field(default_factory=dict)
     # Tensors with no history that resemble no earlier one, and where they may have come from.
-    gaps: dict[Place, list[Place]]
-    loose: dict[Place, Bridge]  # for those of the gaps that do resemble one, but faintly
-    taps: list[Tap]  # tensors that rank the classes as the output does, the innermost first
+    gaps: dict[Place, list[Place]] = field(default_factory=dict)
+    # For those of the gaps that do resemble one, but faintly.
+    loose: dict[Place, Bridge] = field(default_factory=dict)
+    # The bridges, with one in place of each long chain of them; empty if there is no such chain.
+    spanning: dict[Place, Bridge] = field(default_factory=dict)
+    # Tensors that rank the classes as the output does, the innermost first.
+    taps: list[Tap] = field(default_factory=list)
+    is_split: bool = False  # the model took the batch apart, so that some steps went unseen
 
 
 @dataclass
@@ -53,14 +59,15 @@ class _Change:
 
     direction: Tensor  # flat, of length 1
     size: float
-    along: Tensor  # the tensor's extent in that direction, with its history
+    shape: torch.Size
     edge: GradientEdge
     was_cut: bool
     both: Tensor | None  # both batches' values, if they are flat rows and so may be scores
 
 
 def diagnose(remedy: Remedy, x: Tensor, moved: Tensor) -> Diagnosis:
-    changes, logits = _compare(remedy, x, moved)
+    pieces: dict[Tensor, int] = {}
+    changes, logits = _compare(remedy, x, moved, pieces.__setitem__)
     symptoms: dict[Place, Symptom] = {}
     bridges, gaps, loose, was_cut = {}, {}, {}, False
     places = list(changes)
@@ -90,7 +97,24 @@ def diagnose(remedy: Remedy, x: Tensor, moved: Tensor) -> Diagnosis:
         and (inner := remedy.as_logits(sign * change.both)) is not None
         and torch.equal(inner.argmax(1)[answered], answer[answered])
     ]
-    return Diagnosis(symptoms, bridges, gaps, loose, taps)
+    is_split = sum(pieces.values()) >= len(x)
+    return Diagnosis(symptoms, bridges, gaps, loose, _spanning(bridges, changes), taps, is_split)
+
+
+def _spanning(bridges: dict[Place, Bridge], changes: dict[Place, _Change]) -> dict[Place, Bridge]:
+    """The errors of a loop's many bridges add up, where one across the whole loop may be true."""
+    spanning = dict(bridges)
+    for shape in {shape for shape, _ in bridges}:
+        chain = [place for place in bridges if place[0] == shape]
+        if len(chain) < _LONG_CHAIN:
+            continue
+        source = min(bridges[place].source for place in chain)
+        ends = [place for place in changes if place[0] == shape and place >= chain[-1]]
+        cosine, end = max((_cosine(changes[end], changes[source]), end) for end in ends)
+        if cosine > _FOLLOWS:
+            spanning = {place: b for place, b in spanning.items() if place not in chain}
+            spanning[end] = _bridge(end, source, cosine, changes)
+    return {} if spanning == bridges else spanning
 
 
 def _bridge(place: Place, source: Place, cosine: float, changes: dict[Place, _Change]) -> Bridge:
@@ -112,7 +136,9 @@ def _blame(
     return blamed[0] if blamed else None
 
 
-def _compare(remedy: Remedy, x: Tensor, moved: Tensor) -> tuple[dict[Place, _Change], Tensor]:
+def _compare(
+    remedy: Remedy, x: Tensor, moved: Tensor, on_piece: OnPiece
+) -> tuple[dict[Place, _Change], Tensor]:
     """Every tensor that moves with the input, and the logits of both batches."""
     others: dict[Place, Tensor] = {}
     changes: dict[Place, _Change] = {}
@@ -136,30 +162,30 @@ def _compare(remedy: Remedy, x: Tensor, moved: Tensor) -> tuple[dict[Place, _Cha
     def compare(place: Place, tensor: Tensor) -> Tensor:
         values = tensor.detach()
         other = others.pop(place, values)
-        difference = (other - values).nan_to_num(0, 0, 0).reshape(1, -1)
-        if not difference.any():
+        difference = (other - values).nan_to_num_(0, 0, 0).reshape(1, -1)
+        direction = EUCLIDEAN.steepest(difference)[0]
+        if (size := float(difference[0] @ direction)) == 0:
             return tensor
         if was_cut := not is_live(tensor):
             # A fresh graph from here on, so that one cut does not condemn all that follows.
             tensor = started(tensor)
-        direction = EUCLIDEAN.steepest(difference)[0]
         changes[place] = _Change(
             direction,
-            size=float(difference[0] @ direction),
-            along=(tensor * direction.view_as(tensor)).sum(),
+            size,
+            tensor.shape,
             edge=get_gradient_edge(tensor),
             was_cut=was_cut,
             both=torch.cat([values, other]) if values.shape[:-1] == x.shape[:1] else None,
         )
         return tensor
 
-    def look(x: Tensor, visit: Visit) -> Tensor:
+    def look(x: Tensor, visit: Visit, on_piece: OnPiece | None = None) -> Tensor:
         # A random model makes the same draws both times.
         with own_process_state(0), torch.enable_grad():
-            return remedy.watched(started(x), visit).detach()
+            return remedy.watched(started(x), visit, on_piece).detach()
 
     moved_logits = look(moved, remember)
-    return changes, torch.cat([look(x, compare), moved_logits])
+    return changes, torch.cat([look(x, compare, on_piece), moved_logits])
 
 
 def _followed(
@@ -168,21 +194,25 @@ def _followed(
     """The earlier tensors whose change this one's resembles most, with the cosines."""
     shape, number = place
     earlier = [other for other in changes if other[0] == shape and other[1] < number]
-    own = changes[place].direction
     cosines = [
-        (float(own @ changes[other].direction.to(own)), other)
+        (_cosine(changes[place], changes[other]), other)
         for other in dict.fromkeys(earlier[:1] + earlier[-_LOOK_BACK:])
     ]
     cosines.sort(key=lambda pair: (round(abs(pair[0]), 3), pair[1]), reverse=True)
     return [(cosine, other) for cosine, other in cosines[:_SUSPECTS] if abs(cosine) > least]
 
 
+def _cosine(first: _Change, second: _Change) -> float:
+    return float(first.direction @ second.direction.to(first.direction))
+
+
 def _examine(change: _Change, source: _Change, cosine: float) -> Symptom | None:
     """None if the derivative between two tensors agrees with their changes."""
 
     def pull() -> Tensor | None:
+        along = change.direction.view(change.shape)
         return torch.autograd.grad(
-            change.along, [source.edge], retain_graph=True, allow_unused=True
+            [change.edge], [source.edge], [along], retain_graph=True, allow_unused=True
         )[0]
 
     try:

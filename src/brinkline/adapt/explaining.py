@@ -14,9 +14,11 @@ from brinkline.adapt.locating import (
     random_layer,
 )
 from brinkline.adapt.mirroring import Mirrored
+from brinkline.adapt.probes import are_saturated
 from brinkline.adapt.remedy import Remedy, Tap
 from brinkline.adapt.watching import Event, Operations
 from brinkline.core.errors import InputError
+from brinkline.inputs.borrowing import own_process_state
 from brinkline.inputs.classifier import Logits
 
 _MOST_NAMED = 3
@@ -31,12 +33,12 @@ def what_was_seen(examinations: list[Examination], remedy: Remedy | None, x: Ten
     seen = next((e for e in close if remedy and e.bare.eyes is remedy.eyes), close[0])
     layers = Layers()
     with suppress(InputError, RuntimeError):
-        layers = locate(seen.bare, x)
+        layers = locate(seen.bare, seen.bare.one_batch(x))
     tap = remedy.tap if remedy else None
     if remedy and tap and seen.bare.eyes is not remedy.eyes:
         tap = next(iter(seen.diagnosis.taps), tap)
     grouped: dict[tuple[str, str], list[str]] = {}
-    faults = _faults(seen, tap, layers)
+    faults = _faults(seen, tap, layers, x)
     for layer, fault in faults.items():
         if layer != OUR_THRESHOLD and not any(is_inside(layer, other) for other in faults):
             grouped.setdefault(fault, []).append(layer)
@@ -46,7 +48,9 @@ def what_was_seen(examinations: list[Examination], remedy: Remedy | None, x: Ten
     )
 
 
-def _faults(seen: Examination, tap: Tap | None, layers: Layers) -> dict[str, tuple[str, str]]:
+def _faults(
+    seen: Examination, tap: Tap | None, layers: Layers, x: Tensor
+) -> dict[str, tuple[str, str]]:
     """Per layer, the kind and the symptom of its first fault."""
     eyes, faults = seen.bare.eyes, dict[str, tuple[str, str]]()
     assert isinstance(eyes, Operations)
@@ -67,10 +71,20 @@ def _faults(seen: Examination, tap: Tap | None, layers: Layers) -> dict[str, tup
             symptom = f"the output moves with the input, but the derivative is {state}"
             note(layers.made.get(place), kind, symptom)
     if tap:
-        note(layers.used.get(tap.place), "Vanishing", "it saturates or alters the class scores")
+        note(layers.used.get(tap.place), *_after_scores(seen.bare, tap, x))
     if not faults and Event.NO_GRAD in layers.events:
         note(layers.events[Event.NO_GRAD], "Shattered", "it turns gradients off")
     return faults
+
+
+def _after_scores(bare: Remedy, tap: Tap, x: Tensor) -> tuple[str, str]:
+    """The kind and the symptom of what lies between the inner scores and the output."""
+    if bare.reject is not None and tap.place[0][-1] < bare.logits.reader.classes:
+        return "Misleading", "it follows the detector's score, where that beats the class scores"
+    with own_process_state(0):
+        if are_saturated(bare.logits(x)):
+            return "Vanishing", "it saturates the class scores"
+    return "Shattered", "it alters the class scores"
 
 
 def _listed(names: list[str]) -> str:

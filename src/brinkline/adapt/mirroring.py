@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from brinkline.adapt.remedy import Remedy
-from brinkline.adapt.watching import Place, Visit
+from brinkline.adapt.watching import OnPiece, Place, Visit
 from brinkline.core.model import Meter
 from brinkline.core.norms import EUCLIDEAN, dot
 from brinkline.core.problem import Problem
@@ -30,15 +30,15 @@ class Mirrored(Remedy):
     stride: float  # for each value, as a share of the spread of the step's input
     meter: Meter
 
-    def watched(self, x: Tensor, visit: Visit) -> Tensor:
+    def watched(self, x: Tensor, visit: Visit, on_piece: OnPiece | None = None) -> Tensor:
         if not x.requires_grad:
-            return super().watched(x, visit)
+            return super().watched(x, visit, on_piece)
         seed, source = int(torch.randint(1 << 62, ())), self.bridges[self.place].source
         given, seen = x.detach().clone(), dict[Place, Tensor]()
 
         def backward(gradient: Tensor) -> Tensor:
             before, downhill = seen[source], -EUCLIDEAN.steepest(gradient).to(seen[source])
-            length = self.stride * before.std() * before[0].numel() ** 0.5
+            length = self.stride * before.std(correction=0) * before[0].numel() ** 0.5
             # The step may not be meant for values beyond those that it is usually given.
             moved = (before + length * downhill).clamp(before.min(), before.max())
             after = self._answer(given, seed, moved).get(self.place, seen[self.place])
@@ -55,7 +55,7 @@ class Mirrored(Remedy):
             return tensor
 
         with _draws(seed):
-            return super().watched(x, noting)
+            return super().watched(x, noting, on_piece)
 
     def _answer(self, x: Tensor, seed: int, moved: Tensor) -> dict[Place, Tensor]:
         """The step's output, on the same draws, when its input is `moved`."""
@@ -82,7 +82,7 @@ def mirrored(remedy: Remedy, pilot: Problem) -> Remedy | None:
     return Mirrored(
         **vars(remedy),
         place=min(fits, key=fits.__getitem__),
-        stride=float(_STRIDE * reach / x.std()),
+        stride=float(_STRIDE * reach / x.std(correction=0)),
         meter=pilot.model.meter,
     )
 

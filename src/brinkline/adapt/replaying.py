@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from brinkline.adapt.arguments import map_tensors, tensors_in
 from brinkline.inputs.outputs import unwrap
 
 
@@ -33,9 +33,9 @@ class Replayed:
             return again.get(id(tensor), tensor)
 
         for func, inputs, outputs in tape.calls:
-            args, kwargs = tree_map_only(Tensor, current, inputs)
-            made = tree_leaves(func(*args, **kwargs))
-            again |= {id(old): new for old, new in zip(tree_leaves(outputs), made, strict=True)}
+            args, kwargs = map_tensors(current, inputs)
+            made = tensors_in(func(*args, **kwargs))
+            again |= {id(old): new for old, new in zip(tensors_in(outputs), made, strict=True)}
         return current(last)
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from brinkline.adapt.arguments import map_tensors, tensors_in
 from brinkline.core.graft import graft
 
 _ABOVE = {"gt", "ge", "__gt__", "__ge__", "greater", "greater_equal"}
@@ -32,9 +32,9 @@ class Thresholds:
 
     def call(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         output = func(*args, **kwargs)
-        if not isinstance(output, Tensor):
+        if not isinstance(output, Tensor) or (output.is_floating_point() and not self.twins):
             return output
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        tensors = tensors_in((args, kwargs))
         inherits = any(id(tensor) in self.twins for tensor in tensors)
         name = getattr(func, "__name__", "").partition(".")[0]  # exported ones end in an overload
         steps = not output.is_floating_point() and name in _STEPS
@@ -55,7 +55,7 @@ class Thresholds:
             return output
         # An operation that cannot take fractions, such as indexing, ends the twin's line.
         with suppress(RuntimeError, TypeError, IndexError):
-            twin = _smooth(name, func, tree_map_only(Tensor, self._twin, args), kwargs, output)
+            twin = _smooth(name, func, map_tensors(self._twin, args), kwargs, output)
             if twin.requires_grad and twin.shape == output.shape:
                 if output.is_floating_point():
                     return graft(output, twin.to(output.dtype))
@@ -64,7 +64,7 @@ class Thresholds:
 
     def _choose(self, name: str, args: Any, kwargs: dict[str, Any], output: Tensor) -> None:
         dim = kwargs.get("dim", args[1] if len(args) > 1 else None)
-        if dim is not None and output.ndim < args[0].ndim:
+        if dim is not None and output.ndim < args[0].ndim and args[0].shape[dim] > 1:
             scores = _CHOICES[name] * args[0].movedim(dim, -1)
             spread = scores.detach().std(-1, keepdim=True).nan_to_num().clamp_min(1e-20)
             self.shares[id(output)] = (output, (scores / (_TEMPERATURE * spread)).softmax(-1))

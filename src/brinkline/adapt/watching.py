@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from brinkline.adapt.arguments import map_tensors, tensors_in
 from brinkline.adapt.thresholds import Thresholds
 
 # The shape for one row, and how many tensors of that shape came before. It holds from batch to
@@ -23,10 +23,13 @@ from brinkline.adapt.thresholds import Thresholds
 # patches into the batch.
 Place = tuple[tuple[int, ...], int]
 Visit = Callable[[Place, Tensor], Tensor]
+# Told of each tensor that is shaped like some of the batch's rows, and of how many.
+OnPiece = Callable[[Tensor, int], None]
 
 _LEAVE_TORCH = {Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.tolist}
 _LEAVE_TORCH |= {Tensor.item, Tensor.__float__, Tensor.__int__}
 _READ_NO_VALUES = {Tensor.size, Tensor.dim, Tensor.__len__, Tensor.numel, Tensor.stride}
+_DATA = Tensor.data.__get__  # type: ignore[attr-defined]  # detaches, as an operation would
 
 
 class Event(Enum):
@@ -37,8 +40,9 @@ class Event(Enum):
 
 
 class Watcher:
-    def __init__(self, x: Tensor, classes: int, visit: Visit) -> None:
-        self.rows, self.classes, self.visit = len(x), classes, visit
+    def __init__(self, x: Tensor, classes: int, visit: Visit, on_piece: OnPiece | None) -> None:
+        self.rows, self.row_shape, self.classes = len(x), x.shape[1:], classes
+        self.visit, self.on_piece = visit, on_piece
         self.prepare: Callable[[Tensor], Tensor] = lambda tensor: tensor
         self.counts: Counter[tuple[int, ...]] = Counter()
         # Holding each original keeps its id from being reused.
@@ -51,7 +55,10 @@ class Watcher:
             _, tensor, version = self.met[id(tensor)]
             if tensor._version == version:
                 return tensor
-        elif not self._holds_rows(tensor):
+        elif isinstance(tensor, nn.Parameter) or not tensor.is_floating_point():
+            return tensor
+        elif not (tensor.ndim > 1 and len(tensor) > 0 and len(tensor) % self.rows == 0):
+            self._note_piece(tensor)
             return tensor
         shape = (len(tensor) // self.rows, *tensor.shape[1:])
         self.counts[shape] += 1
@@ -62,10 +69,11 @@ class Watcher:
             self.met[id(alias)] = (alias, swapped, swapped._version)
         return swapped
 
-    def _holds_rows(self, tensor: Tensor) -> bool:
-        if isinstance(tensor, nn.Parameter) or not tensor.is_floating_point():
-            return False
-        return tensor.ndim > 1 and len(tensor) > 0 and len(tensor) % self.rows == 0
+    def _note_piece(self, tensor: Tensor) -> None:
+        if self.on_piece is not None and self.row_shape in (tensor.shape, tensor.shape[1:]):
+            rows = tensor.numel() // self.row_shape.numel()
+            if rows < self.rows:
+                self.on_piece(tensor, rows)
 
 
 @dataclass
@@ -95,7 +103,7 @@ class Submodules:
             if module in called or not torch.is_grad_enabled():
                 return None
             called.add(module)
-            return tree_map_only(Tensor, watcher, inputs)
+            return map_tensors(watcher, inputs)
 
         with ExitStack() as hooks:
             for module in self.network.modules():
@@ -139,11 +147,10 @@ class _EveryOperation(TorchFunctionMode):
             self.observe(Event.CUSTOM_BACKWARD, None)
             if self.eyes.overrules_backward:
                 return func(torch.zeros((), requires_grad=True), *args[1:], **kwargs)
-        is_attribute = getattr(func, "__name__", "") in ("__get__", "__set__")
-        tensors = any(isinstance(leaf, Tensor) for leaf in tree_leaves((args, kwargs)))
-        if is_attribute or func in _READ_NO_VALUES or not tensors:
+        is_attribute = getattr(func, "__name__", "") in ("__get__", "__set__") and func != _DATA
+        if is_attribute or func in _READ_NO_VALUES or not tensors_in((args, kwargs)):
             return func(*args, **kwargs)
-        args, kwargs = tree_map_only(Tensor, self.watcher, (args, kwargs))
+        args, kwargs = map_tensors(self.watcher, (args, kwargs))
         was_off, thresholds_before = not torch.is_grad_enabled(), self.thresholds.met
         with torch.inference_mode(False), torch.set_grad_enabled("out" not in kwargs):
             output = self.thresholds.call(func, args, kwargs)

@@ -11,7 +11,8 @@ from brinkline.attacks.descent import Scout
 from brinkline.core.judge import Judge
 from brinkline.evaluation.curve import fooled_at
 from brinkline.evaluation.exact_first import SECONDS, ExactFirst, search_among
-from brinkline.evaluation.masking.adaptive import REASSURING, Adaptive
+from brinkline.evaluation.masking.adaptive import Adaptive
+from brinkline.evaluation.masking.evidence import REASSURING
 from brinkline.evaluation.preparing.setting import Setting
 from brinkline.evaluation.proving import Prover, tally
 from brinkline.evaluation.running.solved import Solved

@@ -6,23 +6,20 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from brinkline.adapt.eot import FRESH_DRAWS
-from brinkline.adapt.explaining import where_output, where_random
-from brinkline.adapt.probes import input_symptom, saturated_share
+from brinkline.adapt.probes import saturated_share
 from brinkline.attacks.accepted import accepted
 from brinkline.attacks.queries.combined import query_attack
 from brinkline.attacks.smallest_change import PLANS
-from brinkline.core.findings import Finding
 from brinkline.core.judge import Judge
 from brinkline.core.model import Model
 from brinkline.core.problem import Problem
-from brinkline.core.rows import spread
+from brinkline.core.rows import indices
 from brinkline.evaluation.asking import black_box
 from brinkline.evaluation.effort import read_effort
-from brinkline.evaluation.masking.audit import Offer, PlainFigure, plain_figure, remaining_signs
+from brinkline.evaluation.masking.audit import Offer, plain_figure, remaining_signs
+from brinkline.evaluation.masking.evidence import Evidence
 from brinkline.evaluation.masking.gradient_check import gradients_mislead, has_flat_rows
 from brinkline.evaluation.masking.mending import Mended, mend
-from brinkline.evaluation.masking.signs import Sign
 from brinkline.evaluation.preparing.setting import Setting
 from brinkline.evaluation.racing.chance import ChanceSearch
 from brinkline.evaluation.racing.race import race
@@ -30,13 +27,7 @@ from brinkline.evaluation.racing.sparse import sparse_race
 from brinkline.inputs.borrowing import own_process_state
 from brinkline.inputs.outputs import Form
 
-_PROBED_ROWS = 5
-_RUGGED = Finding(
-    "rugged-loss",
-    "Restarts disagreed, so the loss is rugged and the search was widened. "
-    "Thorough effort may break a few more rows.",
-)
-REASSURING = ("checks-passed", _RUGGED.kind)  # out of place beside a doubt about masking
+_AUDITED_PARTS = 4  # masking is a property of the model, so a few parts show it
 
 
 @dataclass(frozen=True)
@@ -51,7 +42,7 @@ class Adaptive:
     """Attacks a part of the rows, and adds what it learned to the setting's findings."""
 
     def __init__(self, setting: Setting, effort: str) -> None:
-        self.setting, self.name, self.effort = setting, effort, read_effort(effort)
+        self.setting, self.name = setting, effort
 
     def attack(self, judge: Judge) -> tuple[Tensor, Tensor]:
         """Each row's chance of a right answer, clean and under attack."""
@@ -61,7 +52,7 @@ class Adaptive:
             gradients = self._gradients
         part = _Part(self.setting, self.name, gradients)
         clean, robust = (part.attack_random if self.setting.is_random else part.attack)(judge)
-        self.setting.findings += part.findings(robust)
+        self.setting.findings += part.evidence.findings(robust)
         return clean, robust
 
     @cached_property
@@ -83,10 +74,8 @@ class _Part:
     def __init__(self, setting: Setting, effort: str, gradients: _Gradients) -> None:
         self.setting, self.name, self.effort = setting, effort, read_effort(effort)
         self.mended, self.surrogates = gradients.mended, gradients.surrogates
-        self.blind, self.misled = gradients.blind, gradients.is_rough
-        self.rugged, self.saturated = False, 0.0
-        self.signs: list[Sign] = []
-        self.plain: PlainFigure | None = None
+        self.blind = gradients.blind
+        self.evidence = Evidence(setting, gradients.mended, misled=gradients.is_rough)
 
     def attack(self, judge: Judge) -> tuple[Tensor, Tensor]:
         problem = judge.problem
@@ -94,16 +83,16 @@ class _Part:
             scores = judge.submit_clean()
         right = judge.clean_answer == problem.goal.label
         if self.setting.logits.reader.form is Form.LOGITS:
-            self.saturated = saturated_share(scores)
+            self.evidence.saturated = saturated_share(scores)
         if problem.threat.eps is not None and problem.threat.eps.any():
             for surrogate in reversed(self.surrogates):
                 judge.problem = replace(problem, surrogate=surrogate)
                 failed = self._search(judge)
             if self.blind is not None:
                 self._seek_accepted_errors(judge, self.blind)
-            self.misled |= failed and len(judge.standing()) > 0
+            self.evidence.misled |= failed and len(judge.standing()) > 0
             self._audit(judge, right, right & ~judge.success, judge.submit)
-            if self.misled:
+            if self.evidence.misled:
                 query_attack(judge, queries=self.effort.queries)
         return right, right & ~judge.success
 
@@ -114,7 +103,7 @@ class _Part:
                 sparse_race(judge, PLANS[self.name])
             return has_flat_rows(judge) or gradients_mislead(judge)
         lessons = race(judge, self.effort)
-        self.rugged |= lessons.rugged
+        self.evidence.rugged |= lessons.rugged
         # A gradient that misses only some paths still beats queries.
         return lessons.gradients_failed or (self.mended.has_gaps and gradients_mislead(judge))
 
@@ -140,79 +129,34 @@ class _Part:
             with judge.stage("search over draws"):
                 for surrogate in filter(None, (*self.surrogates, self.blind)):
                     search.descend(surrogate)
-            self.misled |= has_flat_rows(judge)
+            self.evidence.misled |= has_flat_rows(judge)
             self._audit(judge, search.clean, search.chance, search.offer)
-            if self.misled and not problem.threat.norm.sparse:
+            if self.evidence.misled and not problem.threat.norm.sparse:
                 with judge.stage("Square"):
                     search.query()
         with judge.stage("search over draws"):
             return search.clean, search.settle(judge)
 
     def _audit(self, judge: Judge, clean: Tensor, robust: Tensor, offer: Offer) -> None:
-        problem, checks = judge.problem, self.effort.checks
-        is_first = bool(problem.key[0].cpu() == self.setting.whole.key[0])
-        adapted = bool(self.mended.done or self.saturated or self.setting.is_random)
-        if adapted and is_first:
+        problem, checks, evidence = judge.problem, self.effort.checks, self.evidence
+        row, part = self._position(problem)
+        adapted = bool(self.mended.done or evidence.saturated or self.setting.is_random)
+        if adapted and row == 0:
             with judge.stage("plain PGD"):
-                self.plain = plain_figure(problem, self._own(), clean, offer)
-        suspect = adapted or self.misled or self.mended.seen
+                evidence.plain = plain_figure(problem, evidence.own_model, clean, offer)
+        is_sampled = part % -(-self.setting.parts // _AUDITED_PARTS) == 0
+        suspect = evidence.misled or (is_sampled and (adapted or self.mended.seen))
         # With no row standing, no figure can be too high.
-        if (checks.always and is_first) or (suspect and (robust > 0.5).any()):
+        if (checks.always and row == 0) or (suspect and (robust > 0.5).any()):
             with judge.stage("warning signs"):
-                self.signs = remaining_signs(problem, clean, robust, checks, offer)
-            self.misled |= any(sign.shows for sign in self.signs)
+                evidence.signs = remaining_signs(problem, clean, robust, checks, offer)
+            evidence.misled |= any(sign.shows for sign in evidence.signs)
 
-    def _own(self) -> Model:
-        plain = self.setting.whole.surrogate
-        return replace(plain, forward=self.setting.logits)
-
-    @cached_property
-    def _probed(self) -> Problem:
-        return self.setting.part(spread(self.setting.whole.all_rows(), _PROBED_ROWS))
-
-    def findings(self, robust: Tensor) -> list[Finding]:
-        setting, mended, moved = self.setting, self.mended, self._moved(robust)
-        findings = []
-        if mended.done:
-            findings.append(Finding("masked-gradient", f"{mended.seen} {mended.done}{moved}"))
-        elif self.saturated:
-            message = (
-                f"Vanishing gradient in {where_output(setting.logits, self._probed.x)}: the logits "
-                f"are so large that on {self.saturated:.0%} of the rows their softmax is one-hot, "
-                "and the cross-entropy has no gradient. The search attacked their margins."
-            )
-            findings.append(Finding("masked-gradient", message + moved))
-        if setting.is_random:
-            message = (
-                f"Stochastic gradient in {where_random(setting.logits, self._probed.x)}: its "
-                "output is random. The search averaged over draws (EOT), and each accuracy is the "
-                f"mean chance of a right answer over up to {FRESH_DRAWS} fresh draws."
-            )
-            findings.append(Finding("random-model", message + ("" if findings else moved)))
-        if self.misled and (robust > 0).any():
-            seen = "" if mended.done else mended.seen
-            if not seen and not findings:
-                seen = input_symptom(self._own(), self._probed.x, self._probed.goal)
-            shown = "".join(f" {s.name}: {s.evidence}." for s in self.signs if s.shows)
-            message = (
-                f"{seen} Signs of masked gradients remain, and no remedy removed them.{shown} "
-                "The true accuracy under attack may be much lower."
-            )
-            findings.append(Finding("masked-gradient", message.strip(), casts_doubt=True))
-        elif self.signs and not self.misled:
-            message = "On a sample of the rows, the search showed none of the five warning signs."
-            findings.append(Finding("checks-passed", message))
-        return findings + [_RUGGED] * (self.rugged and not self.misled)
-
-    def _moved(self, robust: Tensor) -> str:
-        if self.plain is None:
-            return ""
-        rows = self.plain.rows
-        sample = "" if len(rows) == len(self.setting.whole) else f"On {len(rows)} of the rows, a"
-        return (
-            f" {sample or 'A'}ccuracy under attack moved from {self.plain.chance.mean():.1%}, "
-            f"which plain PGD leaves, to {robust[rows].float().mean():.1%}."
-        )
+    def _position(self, problem: Problem) -> tuple[int, int]:
+        """The numbers of the problem's first row, and of the part that holds it."""
+        whole = self.setting.whole
+        row = int(indices(whole.key == problem.key[0].to(whole.key))[0])
+        return row, ((row + 1) * self.setting.parts - 1) // len(whole)
 
 
 def _without_detector(setting: Setting, model: Model) -> Model | None:

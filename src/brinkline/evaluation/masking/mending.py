@@ -1,5 +1,6 @@
 """Try the remedies that a diagnosis suggests on a few rows, and keep what helps most."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -7,12 +8,16 @@ import torch
 from torch import Tensor
 
 from brinkline.adapt.candidates import Examination, examine, nearby_batches, noisy_batches
+from brinkline.adapt.eot import with_fixed_draws
 from brinkline.adapt.explaining import what_was_done, what_was_seen
-from brinkline.adapt.learning import LESSONS, with_stand_ins
+from brinkline.adapt.learning import LESSONS, Lesson, with_stand_ins
 from brinkline.adapt.mirroring import mirrored
-from brinkline.adapt.remedy import Remedy
+from brinkline.adapt.probes import gradients_agree
+from brinkline.adapt.remedy import DIAGNOSIS_ROWS, Remedy
+from brinkline.adapt.watching import Place
 from brinkline.core.errors import InputError
 from brinkline.core.model import Model
+from brinkline.core.problem import Problem
 from brinkline.core.rows import spread
 from brinkline.evaluation.masking.trial import Trial, with_ball
 from brinkline.evaluation.preparing.setting import Setting
@@ -43,18 +48,22 @@ def mend(setting: Setting) -> Mended:
     examinations = examine(setting.logits, pilot, setting.options.get("reject"))
     if not examinations:
         return Mended([plain])
+    if (logits := _true_logits(examinations, pilot)) is not None:
+        return Mended([logits if _prefers_logits(setting) else plain], innermost=logits)
     remedies = [remedy for found in examinations for remedy in found.remedies()]
     trial = Trial(pilot, remedies, setting.logits)
     baseline = trial.progress(Model(setting.logits, plain.meter, plain.differentiable))
     scored = _scored_remedies(examinations, trial, baseline)
-    best, progress = _simplest_of_best(scored)
+    most = max(baseline, *(made for _, made in scored))
+    tapped = [(remedy, made) for remedy, made in scored if remedy.tap and made > _RIVAL * most]
+    must_tap = trial.needs_tap and bool(tapped)
+    best, progress = _simplest_of_best(tapped if must_tap else scored)
     x, _ = nearby_batches(pilot)
     taps = _examination_of(best, examinations).diagnosis.taps
     innermost = Model(replace(best, tap=taps[0]), plain.meter) if taps else None
-    if progress <= baseline * _CLEAR_GAIN:
-        # Probabilities may saturate on rows that the trial did not see, and their logits cannot.
+    if progress <= baseline * _CLEAR_GAIN and not must_tap:
         inner = [Model(r, plain.meter) for r in trial.remedies if r.tap and not r.bridges]
-        if setting.logits.reader.form is Form.PROBABILITIES and not setting.is_random:
+        if _prefers_logits(setting):
             plain = next((tap for tap in inner if _same_up_to_scale(tap, plain, pilot.x)), plain)
         seen = what_was_seen(examinations, None, x)
         return Mended([plain], seen, has_gaps=bool(seen), innermost=innermost)
@@ -82,6 +91,24 @@ def mend(setting: Setting) -> Mended:
     )
 
 
+def _prefers_logits(setting: Setting) -> bool:
+    """Probabilities may saturate on rows that the pilot lacks, and their logits cannot."""
+    return setting.logits.reader.form is Form.PROBABILITIES and not setting.is_random
+
+
+def _true_logits(examinations: list[Examination], pilot: Problem) -> Model | None:
+    """The inner scores of a healthy model that ends in a softmax or a scale. It needs no trial."""
+    for found in examinations:
+        taps, symptoms = found.diagnosis.taps, found.diagnosis.symptoms
+        if found.suspect or not taps:
+            return None
+        if any(place[0] != taps[0].place[0] or place <= taps[0].place for place in symptoms):
+            return None
+    own, tap = pilot.surrogate, Model(replace(found.bare, tap=taps[0]), pilot.model.meter)
+    agree = gradients_agree(tap, own, pilot.x[:DIAGNOSIS_ROWS])
+    return tap if agree and _same_up_to_scale(tap, own, pilot.x) else None
+
+
 def _scored_remedies(
     examinations: list[Examination], trial: Trial, baseline: float
 ) -> list[tuple[Remedy, float]]:
@@ -95,18 +122,27 @@ def _scored_remedies(
     # Build on the remedy that mends most: a bridge may pay only once a later gap is filled.
     equals = [r for r, made in scored if r.eyes is best.eyes and made * _CLEAR_GAIN >= progress]
     start = max(equals, key=lambda remedy: len(remedy.bridges)) if progress else trial.remedies[-1]
-    gaps = _examination_of(start, examinations).diagnosis.gaps
-    mirror = mirrored(start, pilot)
-    for lesson in LESSONS:
+    found = _examination_of(start, examinations).diagnosis
+    tried = _learned(start, found.gaps, LESSONS, pilot)
+    tried += filter(None, [mirrored(start, pilot)])
+    for examination in [e for e in examinations if e.diagnosis.spanning][:1]:
+        tap = start.tap if examination.bare.eyes is start.eyes else None
+        across = replace(examination.bare, bridges=examination.diagnosis.spanning, tap=tap)
+        tried += [across, *_learned(across, {}, LESSONS[:1], pilot)]
+    return scored + [(remedy, trial.progress(Model(remedy, meter))) for remedy in tried]
+
+
+def _learned(
+    remedy: Remedy, gaps: dict[Place, list[Place]], lessons: Sequence[Lesson], pilot: Problem
+) -> list[Remedy]:
+    """The remedy after each lesson that changed it."""
+    stages = [remedy]
+    for lesson in () if remedy.row_by_row else lessons:
         with suppress(InputError, RuntimeError):
-            batches = noisy_batches(pilot, min(lesson.batch_rows, meter.batch_size))
-            learned = with_stand_ins(start, gaps, batches, lesson)
-            if learned != start:
-                scored.append((learned, trial.progress(Model(learned, meter))))
-                start = learned
-    if mirror is not None:
-        scored.append((mirror, trial.progress(Model(mirror, meter))))
-    return scored
+            batches = noisy_batches(pilot, min(lesson.batch_rows, pilot.model.meter.batch_size))
+            if (learned := with_stand_ins(stages[-1], gaps, batches, lesson)) != stages[-1]:
+                stages.append(learned)
+    return stages[1:]
 
 
 def _examination_of(remedy: Remedy, examinations: list[Examination]) -> Examination:
@@ -120,6 +156,6 @@ def _simplest_of_best(scored: list[tuple[Remedy, float]]) -> tuple[Remedy, float
 
 
 def _same_up_to_scale(first: Model, second: Model, x: Tensor) -> bool:
-    one, other = (model.scores(x).double() for model in (first, second))
+    one, other = (with_fixed_draws(model).scores(x).double() for model in (first, second))
     one, other = one - one.mean(1, keepdim=True), other - other.mean(1, keepdim=True)
     return bool(torch.cosine_similarity(one.flatten(), other.flatten(), 0) > 1 - 1e-6)

@@ -93,8 +93,8 @@ class Signs:
         if self.is_random and len(self.rows) >= 3:
             # So few queries seldom break a noisy model outright, so their progress counts too.
             part = self.problem.take(self.rows)
-            by_gradient = self._closed(part, self.points[self.rows])
-            ahead = int((self._closed(part, self.tries[-1][1]) > 1.15 * by_gradient).sum())
+            by_gradient, by_square = self._closed(part, self.points[self.rows], self.tries[-1][1])
+            ahead = int((by_square > 1.15 * by_gradient).sum())
             if 2 * ahead > len(part):
                 return Sign(name, True, f"Square got further on {ahead} of {len(part)} rows")
         return self._lead(name, wins, "Square", _LEAD)
@@ -132,26 +132,27 @@ class Signs:
     def _radii(self) -> Sign:
         problem, threat = self.problem, self.problem.threat
         assert threat.eps is not None
-        chances, closed = [], []
+        chances, ends = [], []
         for factor in _RADII:
             scaled = replace(problem, threat=replace(threat, eps=threat.eps * factor))
             rule = self.rule_of(self.checks.steps)
-            points = self.points if factor == 1 else end_points(scaled, rule)
-            chances.append(self.alone if factor == 1 else withstands(scaled, points))
-            closed.append(self._closed(problem, points))
+            ends.append(self.points if factor == 1 else end_points(scaled, rule))
+            chances.append(self.alone if factor == 1 else withstands(scaled, ends[-1]))
         left = torch.stack(chances)
         drops = bool((left.diff(dim=0).sum(1) > self._slack(_LEAD) * (1 + self.is_random)).any())
-        # A radius too small to break anything still moves the margins, and a larger one more so.
-        last = left[-1] > 0.5
-        stuck = closed[-1][last].sum() <= 1.5 * closed[0][last].sum()
-        flat = bool(last.sum() > 1 and left[0].sum() - left[-1].sum() < 0.5 and stuck)
+        last = indices(left[-1] > 0.5)
+        if flat := bool(len(last) > 1 and left[0].sum() - left[-1].sum() < 0.5):
+            # A radius too small to break anything still moves the margins, and a larger one more.
+            least, most = self._closed(problem.take(last), ends[0][last], ends[-1][last])
+            flat = bool(most.sum() <= 1.5 * least.sum())
         shares = ", ".join(f"{share:.0%}" for share in 1 - left.mean(1))
         evidence = f"success was {shares} at half, once, twice and four times the radius"
         return Sign("Success ignores the radius", drops or flat, evidence)
 
-    def _closed(self, part: Problem, points: Tensor) -> Tensor:
-        before, after = (part.goal.margin(self.scorer.scores(x)) for x in (part.x, points))
-        return (before - after).nan_to_num(0, 0, 0)
+    def _closed(self, part: Problem, *ends: Tensor) -> list[Tensor]:
+        """For each set of points, how much of each row's margin it takes away."""
+        before, *after = (part.goal.margin(self.scorer.scores(x)) for x in (part.x, *ends))
+        return [(before - margin).nan_to_num(0, 0, 0) for margin in after]
 
     def _wins(self, search: Callable[[Problem], Tensor]) -> float:
         """How many more rows fall to another search."""

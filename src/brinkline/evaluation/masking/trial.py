@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from brinkline.adapt.probes import are_saturated
 from brinkline.adapt.remedy import Remedy
 from brinkline.attacks.descent import Descent
 from brinkline.core.errors import InputError
@@ -40,8 +41,14 @@ class Trial:
         self.remedies = [r for r in remedies if r.tap is None or r in taps] or remedies[:1]
         # The innermost scores that are not saturated: later layers may distort the margin.
         views: list[Forward] = [*reversed(taps), logits]
-        sound = (view for view in views if not _are_saturated(self._scores(view, pilot.x)))
+        sound = (view for view in views if not are_saturated(self._scores(view, pilot.x)))
         self.yardstick = next(sound, None)
+        # Then a gradient is not enough: a search needs the inner scores to see its progress.
+        self.needs_tap = (
+            isinstance(self.yardstick, Remedy)
+            and self.yardstick.reject is None
+            and are_saturated(self._scores(logits, pilot.x))
+        )
         self.start = self._lead(pilot.x)
 
     def progress(self, surrogate: Model) -> float:
@@ -78,15 +85,16 @@ class Trial:
 
         true, reject = answers(self.logits), taps[0].reject
         counts = true != (-1 if reject is None else reject % self.logits.reader.classes)
-        return [t for t in taps if (answers(t) == true)[counts].sum() >= _AGREES * counts.sum()]
+
+        def agrees(tap: Remedy) -> bool:
+            try:
+                return bool((answers(tap) == true)[counts].sum() >= _AGREES * counts.sum())
+            except (InputError, RuntimeError):  # the model fails when it is watched this way
+                return False
+
+        return list(filter(agrees, taps))
 
     def _scores(self, view: Forward, x: Tensor) -> Tensor:
         # A random model makes the same draws every time.
         with own_process_state(0):
             return Model(view, self.pilot.model.meter).scores(x)
-
-
-def _are_saturated(logits: Tensor) -> bool:
-    tied = (logits.sort(1).values.diff() == 0).any(1)
-    floored = logits.amin(1) == logits.min()
-    return bool(tied.float().mean() > 0.25 or floored.float().mean() > max(0.25, 1 / len(logits)))
