@@ -1,5 +1,6 @@
 """The default evaluation: diagnose, attack through the remedies, and check that they held."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -7,13 +8,11 @@ import torch
 from torch import Tensor
 
 from brinkline.adapt.probes import saturated_share
-from brinkline.attacks.accepted import accepted
 from brinkline.attacks.queries.combined import query_attack
 from brinkline.attacks.smallest_change import PLANS
 from brinkline.core.judge import Judge
 from brinkline.core.model import Model
 from brinkline.core.problem import Problem
-from brinkline.core.rows import indices
 from brinkline.evaluation.asking import black_box
 from brinkline.evaluation.effort import read_effort
 from brinkline.evaluation.masking.audit import Offer, plain_figure, remaining_signs
@@ -22,12 +21,16 @@ from brinkline.evaluation.masking.gradient_check import gradients_mislead, has_f
 from brinkline.evaluation.masking.mending import Mended, mend
 from brinkline.evaluation.preparing.setting import Setting
 from brinkline.evaluation.racing.chance import ChanceSearch
+from brinkline.evaluation.racing.past_detector import past_detector
 from brinkline.evaluation.racing.race import race
 from brinkline.evaluation.racing.sparse import sparse_race
+from brinkline.evaluation.racing.sweep import sweep
 from brinkline.inputs.borrowing import own_process_state
 from brinkline.inputs.outputs import Form
 
 _AUDITED_PARTS = 4  # masking is a property of the model, so a few parts show it
+
+Hear = Callable[[Tensor], None]  # takes each row's error that the model may have rejected
 
 
 @dataclass(frozen=True)
@@ -44,14 +47,15 @@ class Adaptive:
     def __init__(self, setting: Setting, effort: str) -> None:
         self.setting, self.name = setting, effort
 
-    def attack(self, judge: Judge) -> tuple[Tensor, Tensor]:
+    def attack(self, judge: Judge, hear: Hear = lambda errors: None) -> tuple[Tensor, Tensor]:
         """Each row's chance of a right answer, clean and under attack."""
         if self.setting.access != "gradients":
             return black_box.attack_part(self.setting, judge, self.name)
         with judge.stage("diagnosis"):
             gradients = self._gradients
         part = _Part(self.setting, self.name, gradients)
-        clean, robust = (part.attack_random if self.setting.is_random else part.attack)(judge)
+        is_random = self.setting.is_random
+        clean, robust = part.attack_random(judge) if is_random else part.attack(judge, hear)
         self.setting.findings += part.evidence.findings(robust)
         return clean, robust
 
@@ -77,7 +81,7 @@ class _Part:
         self.blind = gradients.blind
         self.evidence = Evidence(setting, gradients.mended, misled=gradients.is_rough)
 
-    def attack(self, judge: Judge) -> tuple[Tensor, Tensor]:
+    def attack(self, judge: Judge, hear: Hear) -> tuple[Tensor, Tensor]:
         problem = judge.problem
         with judge.stage("clean rows"):
             scores = judge.submit_clean()
@@ -89,9 +93,11 @@ class _Part:
                 judge.problem = replace(problem, surrogate=surrogate)
                 failed = self._search(judge)
             if self.blind is not None:
-                self._seek_accepted_errors(judge, self.blind)
+                hear(past_detector(judge, self.blind, self._search, self.effort))
             self.evidence.misled |= failed and len(judge.standing()) > 0
             self._audit(judge, right, right & ~judge.success, judge.submit)
+            # After the audit, so that its breaks hide no warning sign.
+            self.evidence.rugged |= sweep(judge, samples=self.effort.width)
             if self.evidence.misled:
                 query_attack(judge, queries=self.effort.queries)
         return right, right & ~judge.success
@@ -106,20 +112,6 @@ class _Part:
         self.evidence.rugged |= lessons.rugged
         # A gradient that misses only some paths still beats queries.
         return lessons.gradients_failed or (self.mended.has_gaps and gradients_mislead(judge))
-
-    def _seek_accepted_errors(self, judge: Judge, blind: Model) -> None:
-        """Once a detector takes over the margin, the race's first steps say little."""
-        problem = judge.problem
-        judge.problem = replace(problem, surrogate=blind)
-        if problem.threat.norm.sparse:
-            self._search(judge)
-        else:
-            with judge.stage("accepted errors"):
-                # Errors made with confidence, as if there were no detector, often pass it.
-                accepted(judge, candidates=self.effort.width // 3)
-                judge.problem = problem
-                accepted(judge, candidates=self.effort.width, restarts=self.effort.draws)
-        judge.problem = problem
 
     def attack_random(self, judge: Judge) -> tuple[Tensor, Tensor]:
         problem = judge.problem = replace(judge.problem, surrogate=self.surrogates[0])
@@ -155,7 +147,7 @@ class _Part:
     def _position(self, problem: Problem) -> tuple[int, int]:
         """The numbers of the problem's first row, and of the part that holds it."""
         whole = self.setting.whole
-        row = int(indices(whole.key == problem.key[0].to(whole.key))[0])
+        row = int((whole.key == problem.key[0].to(whole.key)).int().argmax())
         return row, ((row + 1) * self.setting.parts - 1) // len(whole)
 
 
