@@ -123,6 +123,10 @@ def test_logistic_regression_meets_the_closed_form(norm, dual):
     assert found.exact.all()
     result = bl.evaluate(model, (x, y), eps=1.5, **options)
     assert (~result.broken).tolist() == result.certified.tolist() == (truth > 1.5).tolist()
+    radii, accuracy = result.curve
+    assert accuracy.tolist() == pytest.approx(
+        [(truth > radius).mean() for radius in radii.tolist()]
+    )
 
 
 def test_a_target_must_beat_every_class_within_the_bounds():

@@ -2,17 +2,20 @@
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 from brinkline.core.findings import Finding
 from brinkline.core.judge import Judge
 from brinkline.core.rows import indices
+from brinkline.evaluation import curve
 from brinkline.evaluation.preparing.setting import Setting
 from brinkline.proofs.structured.exact import Exact, exact_solver
 
 SECONDS = {"quick": 1.0, "standard": 10.0, "thorough": 100.0}  # a row, by effort
 _CURVE_SHARE = 0.01  # of those, for each point of the curve
 _PART_ROWS, _MOST_PARTS = 64, 64  # so that a slow solver's work is kept and shared out
+_PART_VALUES = 1 << 17  # for a closed form, whose parts cost little but their overhead
 
 Search = Callable[[Judge], object]
 
@@ -29,8 +32,12 @@ class ExactFirst:
         solver = exact_solver(setting.classifier) if may_look else None
         if solver is None:
             return None
+        whole = setting.whole
         if solver.is_slow:
             setting.split_finer(_PART_ROWS, _MOST_PARTS)
+        elif solver.has_closed_form(whole) and not setting.options.get("batch_size"):
+            setting.parts = min(setting.parts, -(-whole.x.numel() // _PART_VALUES))
+            whole.model.meter.batch_size = -(-len(whole) // setting.parts)
         return cls(setting, solver, seconds)
 
     def bracket(self, judge: Judge, search: Search | None = None) -> dict[str, Tensor]:
@@ -54,6 +61,15 @@ class ExactFirst:
             exact = self.solver.closest(judge, self.seconds)
         self._search_rest(judge, ~exact, search)
         return {"exact": exact}
+
+    def fooled_at(self, judge: Judge, rows_in_all: int) -> Tensor:
+        """As `curve.fooled_at`."""
+        problem, threat = judge.problem, judge.problem.threat
+        if not self.solver.has_closed_form(problem):
+            return curve.fooled_at(judge, rows_in_all, self.break_quickly)
+        size = threat.norm.size(threat.relative(judge.adversarial - problem.x))
+        shares = size.new_tensor([*curve.SHARES, 1])
+        return shares[torch.bucketize(size, shares[:-1])].where(size > 0, torch.nan)
 
     def break_quickly(self, judge: Judge) -> None:
         """For the curve of accuracy against radius."""

@@ -47,6 +47,11 @@ class Exact:
         self._own_preparation = model.preparation
         self._ready: tuple[Preparation, Solver] | None = None
 
+    def has_closed_form(self, problem: Problem) -> bool:
+        """Then all rows are solved at once, and each example is the closest."""
+        has_one_condition = bool((~problem.goal.wanted).sum(1).max() <= 1)
+        return not self.is_slow and problem.threat.levels is None and has_one_condition
+
     def settle(self, judge: Judge, seconds: float) -> Tensor:
         """Breaks the rows that can be broken. Says for which rows it is proved that none can."""
         return self._solve(judge, seconds, checked=True) & ~judge.success
@@ -66,7 +71,7 @@ class Exact:
         if not is_known or threat.grid_start or judge.success.all():
             return judge.distance == 0
         preparation, solver = self._prepared(problem)
-        rooms, wanted = _rooms(problem), problem.goal.wanted.cpu().numpy()
+        rooms, wanted = _rooms(problem, self.is_slow), problem.goal.wanted.cpu().numpy()
         prepared, nearest = preparation(rooms.origin), threat.eps is None
         batch = Question(rooms, prepared, wanted, _radius(problem), nearest)
         if checked and not _agrees(solver.scores(batch), judge.clean_answer.cpu().numpy()):
@@ -138,12 +143,12 @@ def _radius(problem: Problem) -> float:
     return math.inf if eps is None else float(eps) if problem.threat.norm.counts else 1.0
 
 
-def _rooms(problem: Problem) -> Room:
+def _rooms(problem: Problem, has_thresholds: bool) -> Room:
     threat, x = problem.threat, problem.x
     region = threat.around(x)
     low, high, unit = region.lower, region.upper, np.ones(x[0].numel())
     if threat.eps is not None and not threat.norm.counts:
-        if threat.norm is LINF:  # the box of just the points that the judge admits
+        if threat.norm is LINF and has_thresholds:  # just the points that the judge admits
             low, high = (threat.admit(x, side) for side in (low, high))
         low, high = (side.where(threat.eps > 0, x) for side in (low, high))
         unit = _per_feature(threat.eps.where(threat.eps > 0, 1), problem)

@@ -59,7 +59,7 @@ class LinearSolver:
             size = room.size(point - room.origin)
             closer = size <= limit[rows]
             points[rows[closer]] = point[closer]
-            limit[rows[closer]] = room.below(size[closer]) if batch.nearest else -np.inf
+            limit[rows[closer]] = room.below(size[closer])
         return floors.min(1).clip(None, batch.radius), points
 
     def answer(self, question: Question) -> Answer:
