@@ -96,6 +96,16 @@ def test_retry_after_is_obeyed_in_seconds_and_as_a_date(server):
     assert server.pauses == [17, pytest.approx(200, abs=60)]
 
 
+def test_a_date_without_a_zone_is_in_utc(server):
+    server.fault = in_turn(({}, 503, {"Retry-After": time.asctime(time.gmtime(time.time() + 200))}))
+    with pytest.MonkeyPatch.context() as local:
+        local.setenv("TZ", "JST-9")
+        time.tzset()
+        bl.RemoteModel(server.address)(X)
+    time.tzset()
+    assert server.pauses == [pytest.approx(200, abs=60)]
+
+
 def test_the_rate_limit_spaces_requests(server):
     with bl.RemoteModel(server.address, rate=0.01) as model:
         model(X), model(X)
@@ -195,6 +205,25 @@ def test_rows_are_sent_as_the_metadata_asks(server, declared, shape, sent):
     received = np.concatenate([rows for _, rows in server.requests])
     assert np.array_equal(received, x.view(-1, *sent) if sent else x.movedim(1, -1))
     assert len(server.requests) == (len(X) if declared[0] == 1 else 1)
+
+
+def test_a_service_without_batches_gets_one_bare_row_at_a_time(server):
+    server.inputs = [{"name": "image", "datatype": "FP32", "shape": [2, 3]}]
+    server.function = lambda row: row.reshape(6) @ WEIGHT.T + BIAS
+
+    scores = bl.RemoteModel(server.address)(X.view(-1, 2, 3))
+
+    torch.testing.assert_close(scores.float(), MODEL(X))
+    assert {rows.shape for _, rows in server.requests} == {(2, 3)}
+    assert {headers["Content-Type"] for headers, _ in server.requests} == {"application/json"}
+
+
+def test_nan_comes_back_as_null_or_by_name_and_is_never_sent(server):
+    reply = b'{"outputs": [{"name": "a", "datatype": "FP32", "shape": [1, 3], "data": %s}]}'
+    server.fault = lambda rows: (reply % b"[null, NaN, 1]",)
+    assert bl.RemoteModel(server.address)(X[:1]).isnan().tolist() == [[True, True, False]]
+    with pytest.raises(bl.InputError, match="NaN"):
+        bl.RemoteModel(server.address)(X / 0)
 
 
 def test_labels_may_be_names(server):

@@ -1,5 +1,6 @@
 """HTTP to one address: time-outs, retries, a rate limit and a token that is never shown."""
 
+import calendar
 import ipaddress
 import json
 import math
@@ -12,12 +13,14 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 
 import httpx
+import orjson
 import tenacity
 
 from brinkline.core.errors import InputError
 from brinkline.inputs.arguments import read_count
 
 TOKEN_VARIABLE = "BRINKLINE_TOKEN"
+_JSON = {"Content-Type": "application/json"}
 _PASSING = {408, 425, 429, 500, 502, 503, 504}
 _LONGEST_WAIT = 300.0  # seconds that a Retry-After may ask for
 _LARGEST_REPLY = 256 << 20
@@ -79,6 +82,8 @@ class Connection:
             failure = state.outcome and state.outcome.exception()
             return max(backoff(state), failure.wait if isinstance(failure, _Passing) else 0)
 
+        # Twenty times as fast as `json`, and in half the digits, since it knows float32.
+        content = None if body is None else orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY)
         tries = self._limits.retries + 1
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(_Passing),
@@ -87,7 +92,7 @@ class Connection:
             reraise=True,
         )
         try:
-            return retrying(self._once, path, body)
+            return retrying(self._once, path, content)
         except _Passing as failure:
             cause = str(failure)
         raise InputError(f"{self._address} failed {tries} times in a row, at last with {cause}")
@@ -99,21 +104,21 @@ class Connection:
                 text = text.replace(form, "<token>")
         return " ".join("".join(c if c.isprintable() else " " for c in text[:_SHOWN]).split())
 
-    def _once(self, path: str, body: Any) -> Any:
+    def _once(self, path: str, body: bytes | None) -> Any:
         if self._limits.rate is not None:
             time.sleep(max(self._next_turn - time.monotonic(), 0))
             self._next_turn = time.monotonic() + 1 / self._limits.rate
-        method = "GET" if body is None else "POST"
-        deadline = time.monotonic() + self._limits.timeout
+        method, headers = ("GET", {}) if body is None else ("POST", _JSON)
+        url, deadline = f"{self._address}{path}", time.monotonic() + self._limits.timeout
         try:
-            with self._client.stream(method, f"{self._address}{path}", json=body) as reply:
+            with self._client.stream(method, url, content=body, headers=headers) as reply:
                 content = _read(reply, deadline)
         except httpx.RequestError as error:
             raise _Passing(self.harmless(f"{type(error).__name__}: {error}")) from None
         if not reply.is_success:
             raise self._failure(reply, content.decode(errors="replace"))
         try:
-            return json.loads(content)
+            return json.loads(content)  # which takes NaN, as some services write it
         except (ValueError, RecursionError):
             raise _Passing("a reply that is not JSON") from None
 
@@ -151,7 +156,8 @@ def _seconds(retry_after: str) -> float:
     if re.fullmatch(r"[0-9]+(\.[0-9]+)?", retry_after.strip()):
         return float(retry_after)
     with suppress(ValueError, OverflowError):
-        return parsedate_to_datetime(retry_after).timestamp() - time.time()
+        # One of HTTP's three forms names no zone, and is in UTC too.
+        return calendar.timegm(parsedate_to_datetime(retry_after).utctimetuple()) - time.time()
     return 0.0
 
 

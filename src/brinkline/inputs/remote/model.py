@@ -20,7 +20,7 @@ from brinkline.inputs.remote.answers import Answer, Answers, agree
 from brinkline.inputs.remote.connection import Connection, Limits, Refused
 from brinkline.inputs.remote.protocol import Input, read_address, read_answers
 
-_REQUEST_VALUES = 1 << 17  # about 2 MB of JSON
+_REQUEST_VALUES = 1 << 17  # about 1.4 MB of JSON
 _MAY_BE_TOO_LARGE = (400, 413)
 _NO_METADATA = (404, 405, 501)
 _CHECKED_ROWS = 4
@@ -86,6 +86,8 @@ class RemoteModel:
 
     def __call__(self, x: Any) -> torch.Tensor:
         rows = np.asarray(x.detach().cpu() if isinstance(x, torch.Tensor) else x)
+        if not np.isfinite(rows).all():
+            raise InputError("the rows hold NaN or infinity, which JSON cannot carry to a service")
         is_in_run = self._depth > 0
         with self:
             rows = self._input.fitted(rows)

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import httpx
@@ -54,6 +54,7 @@ class Input:
     name: str = "input-0"
     datatype: str = "FP32"
     shape: tuple[int, ...] = ()
+    is_batched: bool = True  # if not, the first size is one that the service does not know of
 
     @classmethod
     def declared(cls, metadata: Any) -> "Input":
@@ -67,7 +68,8 @@ class Input:
         if not re.fullmatch("FP(16|32|64)|U?INT(8|16|32|64)", found.datatype):
             raise ValueError(f"its input is {found.datatype}, and not numbers")
         if shape[:1] not in ((), (_ANY_SIZE,), (1,)):
-            raise ValueError(f"its input has shape {list(shape)}, with no first size of -1 or 1")
+            # As Triton declares a model with a `max_batch_size` of 0.
+            return replace(found, shape=(1, *shape), is_batched=False)
         return found
 
     @property
@@ -98,9 +100,10 @@ class Input:
         raise InputError(f"the service takes rows of shape {wanted}, and the data's are {own}")
 
     def request(self, rows: NDArray[Any], output: str | None) -> dict[str, Any]:
-        tensor = {"name": self.name, "shape": rows.shape, "datatype": self.datatype}
+        shape = rows.shape if self.is_batched else rows.shape[1:]
+        tensor = {"name": self.name, "shape": shape, "datatype": self.datatype}
         asked = {} if output is None else {"outputs": [{"name": output}]}
-        return {"inputs": [tensor | {"data": rows.ravel().tolist()}], **asked}
+        return {"inputs": [tensor | {"data": rows.ravel()}], **asked}
 
 
 def read_answers(
