@@ -8,8 +8,9 @@ class for free. The time that this bookkeeping takes is not counted against it.
 """
 
 import argparse
+import tempfile
 import time
-from contextlib import suppress
+from contextlib import chdir, suppress
 
 import numpy as np
 import torch
@@ -103,7 +104,8 @@ def run_art(build, model, x, y, starts, norm, budgets):
         attack = build(for_art(watched, x))
         return watched.run(lambda: attack.generate(x.numpy(), y.numpy(), x_adv_init=start.numpy()))
 
-    rows = list(map(one, x.split(1), y.split(1), starts.split(1)))
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):  # GeoDA writes a file
+        rows = list(map(one, x.split(1), y.split(1), starts.split(1)))
     return [
         (torch.cat([found for found, _ in noted]), sum(seconds for _, seconds in noted))
         for noted in zip(*rows, strict=True)
