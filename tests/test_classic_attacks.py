@@ -85,7 +85,7 @@ def test_square_reaches_a_target_from_scores_alone_within_its_queries():
 @pytest.mark.parametrize("method", ["pgd", "square"])
 def test_examples_follow_the_seed_and_not_the_batch_size(method):
     model = linear_model()
-    options = {"eps": 0.1} | ({"queries": 100} if method == "square" else {})
+    options = {"eps": 0.1} | ({"queries": 100, "screen": False} if method == "square" else {})
     first, small_batches, reseeded = (
         bl.attack(model, rows_for(model, rows=16), method, **options, **more).adversarial
         for more in ({}, {"batch_size": 3}, {"seed": 1})

@@ -237,7 +237,7 @@ def test_square_gives_up_on_hopeless_rows_when_asked():
     model = linear_model(features=256)
     data = rows_for(model, 40, shape=(1, 16, 16))
     hasty, patient = (
-        bl.attack(model, data, "square", eps=0.004, queries=300, **options)
+        bl.attack(model, data, "square", eps=0.004, queries=300, screen=False, **options)
         for options in ({"give_up": True}, {})
     )
     assert torch.equal(hasty.adversarial, patient.adversarial)

@@ -181,6 +181,68 @@ def test_columns_keep_their_own_radius_and_whole_numbers():
     assert not (np.concatenate(seen) % 1).any()
 
 
+@pytest.mark.parametrize("function", [labels, scores])
+def test_a_radius_between_two_whole_numbers_is_as_good_as_the_lower(function):
+    x = (50 * X).round()
+    y = MODEL(x / 50).argmax(1)
+    options = {"bounds": (0, 50), "integer": list(range(12)), "queries": 200}
+
+    result = bl.evaluate(lambda rows: function(rows / 50), (x, y), eps=3.9, **options)
+
+    assert torch.equal(result.broken, truly_broken(MODEL, x / 50, y, "linf", 3 / 50))
+
+
+@pytest.mark.parametrize("shape", [(192,), (3, 8, 8), (8, 8, 3)])
+def test_the_slopes_of_a_linear_model_lead_to_every_example(shape):
+    model = linear_model(features=192, classes=4)
+    x = rows_for(model, 30, shape=shape)[0].round()  # so that the bounds cut every side of the ball
+    y = model(x).argmax(1)
+    exact = truly_broken(model, x, y, "linf", 0.04)
+
+    result = bl.evaluate(model, (x, y), eps=0.04, queries=400)
+    found = bl.attack(model, (x, y), "square", eps=0.04, queries=400)
+
+    assert 0 < exact.sum() < len(x)
+    assert torch.equal(result.broken, exact)
+    assert torch.equal(found.success, exact)
+    assert found.cost.passes < 0.8 * result.cost.passes
+
+
+def test_square_screens_out_no_row_whose_margin_falls_both_ways():
+    def ridge(x):
+        lead = 1 - 2 * (x - 0.5).mean((1, 2, 3))[:, None].abs()
+        return torch.cat([lead, 0 * lead], 1)
+
+    found = bl.attack(
+        ridge, (torch.full((2, 1, 8, 8), 0.5), [0, 0]), "square", eps=0.05, queries=300
+    )
+    assert found.cost.forward_passes > 590
+
+
+def test_square_screens_out_no_row_of_a_model_that_only_fine_detail_moves():
+    stripes = (-1.0) ** torch.arange(16)
+
+    def fine(x):
+        lead = 0.5 - (x * (stripes + 0.03)).flatten(1).sum(1, keepdim=True) / 16
+        return torch.cat([lead, 0 * lead], 1)
+
+    data = torch.full((4, 1, 16, 16), 0.5), [0] * 4
+    assert bl.attack(fine, data, "square", eps=0.05, queries=600).success.all()
+
+
+@pytest.mark.parametrize("norm", ["l2", "linf"])
+def test_square_finds_the_same_windows_wherever_the_channels_are(norm):
+    net = small_cnn()
+    x, y = rows_for(net, rows=12, shape=(3, 8, 8))
+    options = {"norm": norm, "eps": {"linf": 0.1, "l2": 1.5}[norm], "queries": 80, "screen": False}
+
+    first = bl.attack(net, (x, y), "square", **options)
+    last = bl.attack(lambda x: net(x.movedim(-1, 1)), (x.movedim(1, -1), y), "square", **options)
+
+    assert first.success.any()
+    torch.testing.assert_close(last.adversarial.movedim(-1, 1), first.adversarial)
+
+
 def test_a_random_model_is_judged_on_fresh_draws():
     result = bl.evaluate(noisy_labels, (X, Y), eps=0.06, queries=1000)
 

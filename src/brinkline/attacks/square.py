@@ -1,6 +1,5 @@
 """Square Attack (Andriushchenko et al. 2020): random search over windows, from scores alone."""
 
-import math
 from abc import abstractmethod
 from dataclasses import dataclass
 from functools import lru_cache
@@ -8,12 +7,11 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from brinkline.attacks.queries.images import as_images, as_rows
 from brinkline.core import randomness
-from brinkline.core.judge import Judge
 from brinkline.core.norms import EUCLIDEAN, LINF, Norm
 from brinkline.core.rows import indices
-from brinkline.search.loop import run
-from brinkline.search.rule import Batch, Jobs, Rule, Seen, State
+from brinkline.search.rule import Batch, Rule, Seen, State
 from brinkline.search.trend import Trend
 
 # The share of the image that a window covers halves after each of these queries.
@@ -59,8 +57,6 @@ class _Window:
 class Square(Rule[_Search]):
     queries: int
     first_share: float = 0.8
-    # How many of the paper's queries each one stands for, in the schedule of window sizes.
-    pace: float = 1.0
     # Per row of the problem. If given, jobs end once their progress is far too slow.
     clean_gaps: Tensor | None = None
     uses_gradient = False
@@ -88,9 +84,9 @@ class Square(Rule[_Search]):
         better = indices(improved)
         state.kept.index_copy_(0, better, state.point.index_select(0, better))
         state.kept_loss[better] = seen.loss[better].to(state.kept_loss)
-        images = _as_images(state.kept)
+        images = as_images(state.kept)
         draws = randomness.uniform(batch.step_key(), [5 + images.shape[1]])
-        state.point = self._propose(images, batch, draws).view_as(state.kept)
+        state.point = as_rows(self._propose(images, batch, draws), state.kept)
         finished = batch.step + 1 >= self.queries
         if self.clean_gaps is None:
             return finished
@@ -99,7 +95,7 @@ class Square(Rule[_Search]):
 
     def _sides(self, batch: Batch, images: Tensor, smallest: int) -> tuple[Tensor, Tensor]:
         limits, sides = _schedule(images.shape[2:], self.first_share, smallest, images.device)
-        height, width = sides[torch.bucketize(batch.step * self.pace, limits)].unbind(1)
+        height, width = sides[torch.bucketize(batch.step, limits)].unbind(1)
         return height, width
 
 
@@ -114,18 +110,18 @@ def _schedule(
     # A strip too thin for the square, such as a table's row, gets a window of the same area.
     height = torch.where(side > columns, (area / columns).round(), side).clamp(1, rows)
     width = torch.where(side > rows, (area / rows).round(), side).clamp(1, columns)
-    return area.new_tensor(_HALVINGS), torch.stack([height, width], 1).long()
+    return torch.tensor(_HALVINGS, device=device), torch.stack([height, width], 1).long()
 
 
 class SquareLinf(Square):
     def _first_point(self, batch: Batch) -> Tensor:
         region = batch.region
-        lower, upper = _as_images(region.lower), _as_images(region.upper)
+        lower, upper = as_images(region.lower), as_images(region.upper)
         stripes = randomness.uniform(batch.key, [lower.shape[1], 1, lower.shape[3]]) < 0.5
-        return torch.where(stripes, lower, upper).view_as(region.origin)
+        return as_rows(torch.where(stripes, lower, upper), region.origin)
 
     def _propose(self, kept: Tensor, batch: Batch, draws: Tensor) -> Tensor:
-        lower, upper = _as_images(batch.region.lower), _as_images(batch.region.upper)
+        lower, upper = as_images(batch.region.lower), as_images(batch.region.upper)
         rows, columns = _Window.placed(*self._sides(batch, kept, 1), draws, kept).sides()
         window = rows.to(kept.dtype) * columns.to(kept.dtype)
         upwards = (draws[:, 5:, None, None] < 0.5).to(kept.dtype)
@@ -142,7 +138,7 @@ class SquareLinf(Square):
 class SquareL2(Square):
     def _first_point(self, batch: Batch) -> Tensor:
         """A grid of five by five bumps with random signs."""
-        images = _as_images(batch.region.origin)
+        images = as_images(batch.region.origin)
         channels, rows, columns = images.shape[1:]
         height, width = (
             torch.tensor(max(n // 5, 1), device=images.device) for n in (rows, columns)
@@ -151,12 +147,13 @@ class SquareL2(Square):
         across = torch.arange(columns, device=images.device)
         bumps = _two_bumps(_Window(down % height, across % width, height, width))
         signs = randomness.signs(batch.key, [channels, rows, columns])
-        return self._on_sphere(bumps * signs[:, :, down // height, across // width], batch)
+        change = bumps * signs[:, :, down // height, across // width]
+        return as_rows(self._on_sphere(change, batch), batch.region.origin)
 
     def _propose(self, kept: Tensor, batch: Batch, draws: Tensor) -> Tensor:
         """Move all the change in two windows, and any spare budget, into the first of them."""
         region = batch.region
-        change = _as_images(region.threat.relative(kept.view_as(region.origin) - region.origin))
+        change = as_images(region.threat.relative(as_rows(kept, region.origin) - region.origin))
         height, width = self._sides(batch, kept, 3)
         height, width = (height | 1).clamp_max(kept.shape[2]), (width | 1).clamp_max(kept.shape[3])
         first = _Window.placed(height, width, draws[:, :2], kept)
@@ -175,14 +172,8 @@ class SquareL2(Square):
     @staticmethod
     def _on_sphere(change: Tensor, batch: Batch) -> Tensor:
         region = batch.region
-        change = EUCLIDEAN.steepest(change).reshape_as(region.origin).to(region.origin)
-        return region.clip(torch.addcmul(region.origin, change, region.eps))
-
-
-def _as_images(rows: Tensor) -> Tensor:
-    """A view with channels, height and width, whatever the rows' shape."""
-    height = rows.shape[-2] if rows.ndim > 2 else 1
-    return rows.view(len(rows), math.prod(rows.shape[1:-2]), height, rows.shape[-1])
+        change = as_rows(EUCLIDEAN.steepest(change), region.origin).to(region.origin)
+        return as_images(region.clip(torch.addcmul(region.origin, change, region.eps)))
 
 
 def _two_bumps(window: _Window) -> Tensor:
@@ -210,13 +201,3 @@ def _unit(images: Tensor) -> Tensor:
 
 
 SQUARE_RULES: dict[Norm, type[SquareLinf | SquareL2]] = {LINF: SquareLinf, EUCLIDEAN: SquareL2}
-
-
-def square(
-    judge: Judge, *, queries: int = 5000, first_share: float = 0.8, give_up: bool = False
-) -> None:
-    problem, gaps = judge.problem, None
-    if give_up:
-        gaps = problem.goal.margin(problem.surrogate.scores(problem.x)).to(problem.x)
-    rule = SQUARE_RULES[problem.threat.norm](queries, first_share, clean_gaps=gaps)
-    run(rule, judge, Jobs.on(problem, judge.standing()))

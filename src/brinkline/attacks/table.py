@@ -11,10 +11,11 @@ from brinkline.attacks.deepfool import deepfool
 from brinkline.attacks.jsma import jsma
 from brinkline.attacks.lbfgs import lbfgs
 from brinkline.attacks.pgd import bim, fgsm, pgd
-from brinkline.attacks.queries.combined import best_queries, paid_square
+from brinkline.attacks.queries.combined import best_queries
 from brinkline.attacks.queries.hopskipjump import hopskipjump
 from brinkline.attacks.queries.rays import rays
 from brinkline.attacks.queries.spsa import spsa
+from brinkline.attacks.queries.square import square
 from brinkline.attacks.smallest_change import single_search
 from brinkline.attacks.smallest_radius import bim_min, fgsm_min
 
@@ -49,7 +50,7 @@ METHODS = {
     "cw-l2": Method(cw_l2, ("l2",), needs_radius=False),
     "cw-l0": Method(cw_l0, ("l0-pixels", "l0"), needs_radius=False),
     "cw-linf": Method(cw_linf, ("linf",), needs_radius=False),
-    "square": Method(paid_square, ("linf", "l2"), needs="labels"),
+    "square": Method(square, ("linf", "l2"), needs="labels"),
     "spsa": Method(spsa, ("linf", "l2"), needs="scores"),
     "hopskipjump": Method(hopskipjump, ("l2", "linf"), needs_radius=False, needs="labels"),
     "rays": Method(rays, ("linf",), needs_radius=False, needs="labels"),

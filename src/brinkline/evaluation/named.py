@@ -68,6 +68,9 @@ def attack(
     with open_setting(model, data, norm, eps, **common) as setting:
         if method is None and not options and setting.access != "gradients":
             name, chosen = "queries", METHODS["queries"]
+        is_guided = setting.has_rough_twin or not (setting.given is None or setting.given.is_exact)
+        if is_guided and name in ("bim", "pgd"):
+            options.setdefault("screen", False)  # another model's margins rule out no row
         cases = None if case is None else TargetCase(case, setting)
         if chosen.needs_gradient:
             work = _with_gradients(setting, name, partial(chosen.run, **options))

@@ -7,24 +7,24 @@ import torch
 from torch import Tensor
 
 from brinkline.attacks.queries import starts
-from brinkline.attacks.queries.directions import image_axes
 from brinkline.attacks.queries.evolution import FEW_VALUES, evolve
+from brinkline.attacks.queries.images import image_axes
 from brinkline.attacks.queries.lines import bisect, farthest
 from brinkline.attacks.queries.mutation import climb, prune
 from brinkline.attacks.queries.oracle import Oracle
+from brinkline.attacks.queries.slopes import follow_slopes
+from brinkline.attacks.queries.square import try_windows
 from brinkline.attacks.queries.transfer import approach, transfer
-from brinkline.attacks.square import square
 from brinkline.core.judge import Judge
-from brinkline.core.model import Model
 from brinkline.core.norms import EUCLIDEAN, LINF
 
 _TRANSFERS, _BISECTIONS = 6, 10
 _QUERIES_PER_VALUE = 12  # after which a fresh start gains more than a longer search
 
 
-def query_attack(judge: Judge, *, queries: int = 5000, model: Model | None = None) -> None:
-    """Within the radius, or with none for the smallest change. `model` is what the searches ask."""
-    best_queries(Oracle(judge, queries, model))
+def query_attack(judge: Judge, *, queries: int) -> None:
+    """Within the radius, or with none for the smallest change."""
+    best_queries(Oracle(judge, queries))
 
 
 def best_queries(oracle: Oracle) -> None:
@@ -56,34 +56,26 @@ def best_queries(oracle: Oracle) -> None:
             climb(oracle)
 
 
-def paid_square(oracle: Oracle, *, first_share: float = 0.8, give_up: bool = False) -> None:
-    with oracle.stage("square"):
-        _square(oracle, first_share, give_up)
-
-
-def _square(oracle: Oracle, first_share: float, give_up: bool = False) -> None:
-    """Square runs in the common loop, so its queries are paid for in advance."""
-    rows = oracle.judge.standing()
-    queries = int(oracle.spare()[rows].min()) if len(rows) else 0
-    if oracle.is_random or oracle.problem.threat.levels is not None:
-        queries = queries * 3 // 4  # the judge will refuse some points, and must be paid for them
-    if queries > give_up:
-        oracle.left[rows] -= queries
-        square(oracle.judge, queries=queries - give_up, first_share=first_share, give_up=give_up)
-
-
 def _downhill(oracle: Oracle) -> None:
     """Scores show the way from the clean row too, so that these searches need no start."""
-    is_image = image_axes(oracle.shape) is not None
     if not oracle.has_radius:
         with oracle.stage("random search", 0.4):
             climb(oracle, until_started=True)
-    elif is_image and not oracle.norm.sparse:
-        with oracle.stage("square", 0.6 if oracle.norm is LINF else 0.15):
-            _square(oracle, 0.3)
-    else:
-        with oracle.stage("random search", 0.5 if oracle.norm.sparse else 0.15):
+        return
+    if oracle.norm.sparse:
+        with oracle.stage("random search", 0.5):
             climb(oracle)
+        return
+    is_linf, start = oracle.norm is LINF, None
+    if is_linf:
+        with oracle.stage("slopes"):
+            start = follow_slopes(oracle)
+    if image_axes(oracle.shape) is None and (start is None or oracle.free_values < FEW_VALUES):
+        with oracle.stage("random search", 0.15):
+            climb(oracle)
+    else:
+        with oracle.stage("square", 0.6 if is_linf else 0.15):
+            try_windows(oracle, start, 0.3)
 
 
 def _through_noise(oracle: Oracle) -> None:

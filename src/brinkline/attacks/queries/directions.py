@@ -1,12 +1,14 @@
-"""Random directions to probe along."""
+"""Directions to probe along."""
+
+import math
+from functools import lru_cache
 
 import torch
 from torch import Tensor
 
+from brinkline.attacks.queries.images import image_axes
 from brinkline.attacks.queries.oracle import Oracle
 from brinkline.core import randomness
-
-_LEAST_SIDE = 8
 
 
 def white(oracle: Oracle, count: int) -> Tensor:
@@ -27,14 +29,28 @@ def smooth(oracle: Oracle, count: int, cycles: float) -> Tensor:
     across = torch.fft.rfftfreq(sides[1], device=noise.device)
     gain = 1 / (1 + (down**2 + across**2) * (32 / cycles) ** 2)
     gain = gain if axes[1] == -1 else gain[..., None]
-    spectrum = torch.fft.rfft2(noise, dim=axes) * gain
+    spectrum = torch.fft.rfft2(noise, dim=axes).mul_(gain)
     return unit(torch.fft.irfft2(spectrum, sides, dim=axes).flatten(1))
 
 
-def image_axes(shape: torch.Size) -> tuple[int, int] | None:
-    """Where the height and the width are, counted from the end, if such a row is an image."""
-    axes = (-3, -2) if len(shape) == 3 and shape[-1] <= 4 else (-2, -1)
-    return axes if len(shape) > 1 and min(shape[a] for a in axes) >= _LEAST_SIDE else None
+def cosines(oracle: Oracle, first: int, end: int) -> Tensor:
+    """Those from `first` to `end` of an orthogonal basis, in which the slowest waves come first."""
+    waves = oracle.origin.new_ones(end - first, 1)
+    turns = _by_frequency(oracle.shape)[first:end].to(waves)
+    for side, half_turns in zip(oracle.shape, turns.unbind(1), strict=True):
+        places = torch.arange(side, device=waves.device, dtype=waves.dtype) + 0.5
+        along = torch.outer(half_turns, places * (math.pi / side)).cos_()
+        waves = (waves[:, :, None] * along[:, None]).flatten(1)
+    return waves
+
+
+@lru_cache(maxsize=2)
+def _by_frequency(shape: torch.Size) -> Tensor:
+    """Each wave's half turns along each axis. Those across an image's channels come free."""
+    turns = torch.ones(shape, device="cpu").nonzero()
+    axes = list(image_axes(shape) or range(len(shape)))
+    frequency = (turns / turns.new_tensor(shape))[:, axes].square().sum(1)
+    return turns[frequency.argsort(stable=True)]
 
 
 def unit(vectors: Tensor) -> Tensor:

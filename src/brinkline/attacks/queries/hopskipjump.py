@@ -31,11 +31,8 @@ def hopskipjump(oracle: Oracle, *, probes: int = 30, probe_radius: float = 0.1) 
 
 def _normal(oracle: Oracle, rows: Tensor, change: Tensor, count: int, radius: float) -> Tensor:
     reach = radius * change.norm(dim=1)[:, None, None]
-    signed, plain, balance = (
-        torch.zeros_like(change),
-        torch.zeros_like(change[0]),
-        0 * change[:, :1],
-    )
+    signed, plain = torch.zeros_like(change), torch.zeros_like(change[0])
+    balance = torch.zeros_like(change[:, :1])
     for first in range(0, count, _MOST_AT_ONCE):
         noise = directions.white(oracle, min(_MOST_AT_ONCE, count - first))
         plain += noise.sum(0)

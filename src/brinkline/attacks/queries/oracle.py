@@ -11,7 +11,8 @@ from torch import Tensor
 from brinkline.core import randomness
 from brinkline.core.judge import Judge
 from brinkline.core.model import Model
-from brinkline.core.rows import indices, rank_in_group
+from brinkline.core.norms import clip
+from brinkline.core.rows import group_records, indices, rank_in_group
 
 # An example on the very boundary may not survive another batch size, so it is first tried a
 # little further out. That of a random model fools only half of the draws, and needs much more.
@@ -66,8 +67,12 @@ class Oracle:
             self.radius = float(threat.eps)
         elif threat.eps is not None:
             self.unit = threat.eps.to(self.origin).expand(self.shape).flatten()
+        self._per_unit = torch.where(self.unit > 0, 1 / self.unit, 0)
         region = replace(threat, eps=None).around(problem.x)
         self._box = region.lower.flatten(1), region.upper.flatten(1)
+        (least, lower), (upper, most) = (side.aminmax() for side in self._box)
+        # Two numbers clip much faster than two for each value.
+        self._plain_box = (float(least), float(most)) if least == lower and upper == most else None
         self.low, self.high = (self.as_change(room.flatten(1)) for room in region.room())
         self.moves = (self.low < self.high).any(0).view(self.shape)
         self.free_values = max(int(self.moves.sum()), 1)
@@ -87,7 +92,7 @@ class Oracle:
 
     def as_change(self, difference: Tensor) -> Tensor:
         """From the data's units."""
-        return difference * torch.where(self.unit > 0, 1 / self.unit, 0)
+        return difference * self._per_unit if self.has_radius else difference
 
     def size_of(self, changes: Tensor) -> Tensor:
         return self.norm.size(changes.reshape(-1, *self.shape)).view(changes.shape[:-1])
@@ -100,6 +105,9 @@ class Oracle:
     def started(self, cost: int = 1) -> Tensor:
         """The rows that have a change to improve on, and can spend `cost` queries."""
         return indices((self.spare() >= cost) & self.size.isfinite())
+
+    def give_up(self, rows: Tensor) -> None:
+        self.left[rows] = 0
 
     @contextmanager
     def stage(self, name: str, share: float = 1.0) -> Iterator[None]:
@@ -140,56 +148,79 @@ class Oracle:
         """
         tries = changes.shape[1]
         paid = indices(self.spare()[rows] >= tries)
-        if len(paid) < len(rows) or len(rows) == 0:
+        if len(paid) < rows.numel() or len(paid) == 0:
             margins = changes.new_full(changes.shape[:2], torch.inf)
             if len(paid):
                 margins[paid] = self.ask(rows[paid], changes[paid], keep)
             return margins
-        self.left[rows] -= tries
-        points = self.points(rows, changes)
-        margins = self._margins(rows.repeat_interleave(tries), points).view(len(rows), tries)
+        points = self.points(rows, changes, stays_inside=keep)
+        each = rows if tries == 1 else rows[:, None].expand(-1, tries).flatten()
+        margins = self._margins(each, self._paid_scores(rows, points)).view(-1, tries)
         if keep:
-            self._keep(rows, points.view_as(changes), margins < 0)
+            self._keep(rows, points, margins < 0)
         return margins
 
-    def points(self, rows: Tensor, changes: Tensor) -> Tensor:
-        """The model's inputs for `changes`, which are shaped (rows, tries, values)."""
-        origin, lower, upper = (t.index_select(0, rows)[:, None] for t in (self.origin, *self._box))
-        points = torch.addcmul(origin, changes, self.unit)
-        torch.minimum(torch.maximum(points, lower, out=points), upper, out=points)
-        return self.problem.threat.on_grid(points.view(-1, *self.shape))
+    def scores(self, rows: Tensor, changes: Tensor) -> Tensor:
+        """Shaped (rows, tries, classes), for probes that each row can pay for."""
+        return self._paid_scores(rows, self.points(rows, changes)).unflatten(0, changes.shape[:2])
 
-    def _margins(self, rows: Tensor, points: Tensor) -> Tensor:
-        model, goal = self.problem.surrogate, self.problem.goal.take(rows)
-        scores = model.scores(points)
-        margins = goal.margin(scores).to(points.dtype)
-        least, most = margins.abs().aminmax()
-        self._first_margin = self._first_margin or float(most)
-        self.has_scores |= bool(least < self._first_margin or most > self._first_margin)
+    def points(self, rows: Tensor, changes: Tensor, stays_inside: bool = False) -> Tensor:
+        """The model's inputs for `changes`, which are shaped (rows, tries, values).
+
+        `stays_inside`: rounding to a grid takes no change out of the ball.
+        """
+        threat = self.problem.threat
+        points = torch.addcmul(self.origin.index_select(0, rows)[:, None], changes, self.unit)
+        if self._plain_box is not None:
+            points.clamp_(*self._plain_box)
+        else:
+            points = clip(points, *(side.index_select(0, rows)[:, None] for side in self._box))
+        points = points.view(-1, *self.shape)
+        rounded = threat.on_grid(points)
+        if stays_inside and threat.levels is not None and self.has_radius:
+            inside = indices(self._is_inside(self.size_of(changes).flatten()))
+            origin = self.problem.x[rows[inside // changes.shape[1]]]
+            rounded[inside] = threat.admit(origin, points[inside])
+        return rounded
+
+    def _is_inside(self, size: Tensor) -> Tensor:
+        return size <= self.radius * (1 + _ROUNDING)
+
+    def _paid_scores(self, rows: Tensor, points: Tensor) -> Tensor:
+        self.left[rows] -= points.shape[0] // rows.numel()
+        return self.problem.surrogate.scores(points)
+
+    def _margins(self, rows: Tensor, scores: Tensor) -> Tensor:
+        goal = self.problem.goal.take(rows)
+        margins = goal.margin(scores).to(self.origin.dtype)
+        least, most = map(float, margins.abs().aminmax())
+        self._first_margin = self._first_margin or (most if math.isfinite(most) else 0.0)
+        self.has_scores |= not least == most == self._first_margin and math.isfinite(most)
         if least > 0:
             return margins
         # Ties go as the model's own answer does, and NaN is no break.
-        model.meter.nan_outputs += int(scores.isnan().any(1).sum())
+        self.problem.model.meter.nan_outputs += int(scores.isnan().any(1).sum())
         tiny = torch.finfo(margins.dtype).tiny
         margins = margins.nan_to_num(torch.inf)
         return torch.where(goal.is_met(scores), margins.clamp_max(-tiny), margins.clamp_min(tiny))
 
     def _keep(self, rows: Tensor, points: Tensor, fooled: Tensor) -> None:
-        row, try_ = fooled.nonzero().unbind(1)
-        if len(row) == 0:
+        """Of each row's `points` that fooled, the nearest, if it beats the row's best."""
+        places, tries = indices(fooled.flatten()), fooled.shape[1]
+        if len(places) == 0:
             return
-        changes = self.as_change(points[row, try_] - self.origin[rows[row]])
-        sizes = points.new_full(fooled.shape, torch.inf)
-        sizes[row, try_] = self.size_of(changes)
-        size, try_ = sizes.min(1)
-        row = indices(size < self.size[rows])
-        rows, points, size = rows[row], points[row, try_[row]], size[row]
+        rows, points = rows[places // tries], points.index_select(0, places)
+        changes = self.as_change(points.flatten(1) - self.origin.index_select(0, rows))
+        size = self.size_of(changes)
+        row = group_records(rows, size, self.size) if tries > 1 else indices(size < self.size[rows])
+        rows, size = rows[row], size[row]
         if self.stops_early:
-            inside = indices(size <= self.radius * (1 + _ROUNDING))
-            accepted = self.judge.submit(rows[inside], points[inside].view(-1, *self.shape))
+            inside = indices(self._is_inside(size))
+            accepted = self.judge.submit(rows[inside], points[row[inside]])
             # What the judge refuses must not keep the row from trying again.
             size[inside[~accepted]] = self.radius * (1 + 2 * _ROUNDING)
-        self.best[rows], self.size[rows] = self.as_change(points - self.origin[rows]), size
+        self.best.index_copy_(0, rows, changes.index_select(0, row))
+        self.size[rows] = size
 
     def _settle(self) -> None:
         rows = indices(self.size * (max(self._stretches) + _ROUNDING) < self.judge.distance)

@@ -1,6 +1,7 @@
 """RayS (Chen and Gu 2020): flip ever smaller blocks of signs, and keep what shortens the ray."""
 
 import torch
+from torch import Tensor
 
 from brinkline.attacks.queries.oracle import Oracle
 from brinkline.core.norms import LINF
@@ -20,20 +21,31 @@ def _flip_blocks(oracle: Oracle) -> None:
     signs = torch.ones_like(oracle.origin)
     reach = LINF.size(torch.maximum(oracle.high, -oracle.low))
     length, values = oracle.size.minimum(reach), signs.shape[1]
-    # The blocks of all stages are numbered as a heap: 1, then 2 and 3, then 4 to 7.
     flip, cut = torch.zeros_like(oracle.left), torch.zeros_like(length)
-    places, last = torch.arange(values, device=signs.device), 2 << (values - 1).bit_length()
+    blocks = _blocks(values, int(oracle.left.max())).to(flip.device)
+    # Entry k is 1 before place k and -1 from there on, so two of them multiply to a block's flip.
+    edges = torch.cat([signs[0], -signs[0]]).unfold(0, values, 1)
     while len(rows := indices(oracle.spare() > 0)):
-        flips = cut[rows] < _TOLERANCE
-        number = flip[rows] % last
-        blocks = 1 << number.clamp_min(1).float().log2().long()
-        first, end = ((number - blocks + edge) * values // blocks for edge in (0, 1))
-        end = end.maximum(first + 1) * (flips & (number > 0))
-        inside = (places >= first[:, None]) & (places < end[:, None])
-        tried = torch.where(inside, -signs[rows], signs[rows])
-        shorter = length[rows] * (1 - cut[rows].clamp_min(_TOLERANCE))
+        last_cut = cut[rows]
+        flips = last_cut < _TOLERANCE
+        first, end = (values - blocks[flip[rows] % len(blocks) * flips]).unbind(1)
+        tried = edges.index_select(0, first).mul_(edges.index_select(0, end))
+        tried *= signs.index_select(0, rows)
+        shorter = length[rows] * (1 - last_cut.clamp_min(_TOLERANCE))
         fooled = oracle.fools(rows, tried * shorter[:, None])
-        signs[rows[fooled]], length[rows[fooled]] = tried[fooled], shorter[fooled]
-        bolder = torch.where(flips, _FIRST_CUT, (2 * cut[rows]).clamp_max(0.5))
-        cut[rows] = torch.where(fooled, bolder, cut[rows] / 4)
+        if len(won := indices(fooled)):
+            signs.index_copy_(0, rows[won], tried.index_select(0, won))
+            length[rows[won]] = shorter[won]
+        bolder = torch.where(flips, _FIRST_CUT, (2 * last_cut).clamp_max(0.5))
+        cut[rows] = torch.where(fooled, bolder, last_cut / 4)
         flip[rows] += flips
+
+
+def _blocks(values: int, most: int) -> Tensor:
+    """The start and end of each flip: an empty one, the whole row, its halves, and so on."""
+    blocks, count = [torch.zeros(1, 2, dtype=torch.long)], 1
+    while count < 2 * values and count <= most:
+        edges = torch.arange(count + 1) * values // count
+        blocks.append(torch.stack([edges[:-1], edges[1:]], 1)[edges.diff() > 0])
+        count *= 2
+    return torch.cat(blocks)

@@ -6,7 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from brinkline.attacks.queries.directions import image_axes, unit
+from brinkline.attacks.queries.directions import unit
+from brinkline.attacks.queries.images import image_axes
 from brinkline.attacks.queries.lines import cut_to, farthest
 from brinkline.attacks.queries.oracle import Oracle
 from brinkline.attacks.queries.starts import offer

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from brinkline.attacks.queries.directions import image_axes
+from brinkline.attacks.queries.images import as_images, as_rows, image_axes
 from brinkline.defences.fitting import Step, fit
 from brinkline.training.architectures import ARCHITECTURES, Standardise, small
 
@@ -52,8 +52,7 @@ def warped(x: Tensor) -> Tensor:
     images = _channels_first(x)
     maps = (torch.eye(2, 3) + torch.randn(len(x), 2, 3) * torch.tensor(_WARP)).to(x)
     grid = F.affine_grid(maps, list(images.shape), align_corners=False)
-    images = F.grid_sample(images, grid, padding_mode="border", align_corners=False)
-    return (images.movedim(1, -1) if _has_channels_last(x) else images).reshape(x.shape)
+    return as_rows(F.grid_sample(images, grid, padding_mode="border", align_corners=False), x)
 
 
 def _pooling(x: Tensor, classes: int) -> nn.Module:
@@ -72,11 +71,5 @@ def _is_image(x: Tensor) -> bool:
     return x.ndim <= 4 and image_axes(x.shape[1:]) is not None
 
 
-def _has_channels_last(x: Tensor) -> bool:
-    return image_axes(x.shape[1:]) == (-3, -2)
-
-
 def _channels_first(x: Tensor) -> Tensor:
-    if x.ndim == 3 and _is_image(x):
-        return x[:, None]
-    return x.movedim(-1, 1) if _has_channels_last(x) else x
+    return as_images(x) if _is_image(x) else x
