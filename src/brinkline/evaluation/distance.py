@@ -56,6 +56,7 @@ def distance(
         work: Work = partial(_by_queries, setting, effort)
         if setting.access == "gradients":
             work = _Search(setting, effort)
+            setting.split_finer(128, 8)  # a row takes hundreds of passes: more to share and to keep
         if exact := ExactFirst.of(setting, SECONDS[effort]):
             work = partial(exact.distances, search=work)
         solved = solve(setting, work, effort=effort)
