@@ -1,6 +1,6 @@
 """Time cw-l2, cw-linf and cw-l0 beside the libraries that have them, untargeted, in one process."""
 
-import argparse
+import time
 from collections.abc import Callable
 from functools import partial
 
@@ -56,12 +56,11 @@ def compare(method: str, model: nn.Module, x: Tensor, y: Tensor, only: list[str]
         return bl.attack(model, (x, y), method).adversarial
 
     bl.attack(model, (x[:2], y[:2]), method, steps=2)  # pays for torch's lazy imports
-    runs = {
-        name: run for name, run in rivals(method, model, x, y).items() if name in (only or name)
-    }
+    runs = rivals(method, model, x, y)
+    runs = {name: runs[name] for name in only or runs if name in runs}
     our_seconds = None
     for name, run in {"brinkline": ours, **runs}.items():
-        measured = measure(model, run)
+        measured = measure(model, run, time.process_time)
         our_seconds = our_seconds or measured.seconds
         distance = peers.distances(model, x, y, measured.value, NORMS[method])
         print(
@@ -73,16 +72,11 @@ def compare(method: str, model: nn.Module, x: Tensor, y: Tensor, only: list[str]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", help="as on brinkline's command line")
-    parser.add_argument("data", help="an .npz with x and y")
-    parser.add_argument("--rows", type=int, default=50)
+    parser = peers.options(__doc__, rows=50)
     parser.add_argument("--methods", nargs="+", choices=NORMS, default=list(NORMS))
     parser.add_argument("--peers", nargs="+", help="only these libraries")
     given = parser.parse_args()
-    torch.set_num_threads(1)
-    model, x, y = peers.correct_rows(given.model, given.data, given.rows)
-    model.requires_grad_(False)  # or some peers would pay for the weights' gradients
+    model, x, y = peers.subject(given)
     print("| Attack | Library | Fooled | Median | Passes per row | Seconds | Time over ours |")
     print("|---" * 7 + "|")
     for method in given.methods:

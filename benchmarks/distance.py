@@ -3,12 +3,10 @@
 python benchmarks/distance.py MODEL DATA.npz [--norms l2 linf] [--rows 50]
 """
 
-import argparse
 import math
 from functools import partial
 
-import torch
-from peers import adversarial_library, correct_rows, distances, median, steady_measure
+from peers import adversarial_library, distances, median, options, steady_measure, subject
 
 import brinkline as bl
 
@@ -38,16 +36,11 @@ def peer_attacks() -> dict[str, dict[str, partial]]:
 
 def main() -> None:
     peers = peer_attacks()
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("model")
-    parser.add_argument("data")
+    parser = options(__doc__, rows=50)
     parser.add_argument("--norms", nargs="+", choices=peers, default=list(peers))
     parser.add_argument("--peers", nargs="*", help="run only these; by default, all")
-    parser.add_argument("--rows", type=int, default=50)
-    parser.add_argument("--skip", type=int, default=0, help="images to pass over first")
     arguments = parser.parse_args()
-    torch.set_num_threads(1)
-    model, x, y = correct_rows(arguments.model, arguments.data, arguments.rows, arguments.skip)
+    model, x, y = subject(arguments)
 
     def report(norm, name, attack, ours=None):
         run = steady_measure(model, attack)

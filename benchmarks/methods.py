@@ -3,7 +3,6 @@
 python benchmarks/methods.py MODEL DATA.npz --eps 2/255 [--methods pgd jsma] [--rows 200]
 """
 
-import argparse
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -17,12 +16,13 @@ import torchattacks
 from art.attacks import evasion
 from peers import (
     adversarial_library,
-    correct_rows,
     distances,
     for_art,
     for_foolbox,
     median,
+    options,
     steady_measure,
+    subject,
 )
 from scipy.optimize import Bounds, minimize
 
@@ -147,8 +147,8 @@ def run(name: str, contest: Contest, model, x, y) -> None:
     targets = (y + 1 + torch.arange(rows) % (classes - 1)) % classes if contest.targeted else None
 
     def ours(_x, _classes):
-        options = {"norm": contest.norm, "targets": targets, **contest.options}
-        return bl.attack(model, (x, y), contest.method, **options).adversarial
+        chosen = {"norm": contest.norm, "targets": targets, **contest.options}
+        return bl.attack(model, (x, y), contest.method, **chosen).adversarial
 
     for library, attack in {"brinkline": ours, **contest.peers}.items():
 
@@ -166,17 +166,12 @@ def run(name: str, contest: Contest, model, x, y) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("model")
-    parser.add_argument("data")
+    parser = options(__doc__, rows=200)
     parser.add_argument("--eps", type=Fraction, required=True, help="the Linf radius")
     parser.add_argument("--methods", nargs="+")
     parser.add_argument("--peers", nargs="*", help="run only these; by default, all")
-    parser.add_argument("--rows", type=int, default=200)
-    parser.add_argument("--skip", type=int, default=0, help="images to pass over first")
     arguments = parser.parse_args()
-    torch.set_num_threads(1)
-    model, x, y = correct_rows(arguments.model, arguments.data, arguments.rows, arguments.skip)
+    model, x, y = subject(arguments)
     everything = contests(model, x, float(arguments.eps))
     print("| Attack | Library | Fooled | Median | Passes per row | Seconds |\n" + "|---" * 6 + "|")
     for name in arguments.methods or everything:

@@ -4,6 +4,7 @@ Beside the `bench` extra, run `pip install --no-deps adv-lib torchattacks`. The 
 visdom, which it only uses to draw plots, and the second pins an old requests.
 """
 
+import argparse
 import importlib
 import sys
 import time
@@ -43,11 +44,28 @@ def for_art(model: nn.Module, x: Tensor):
     )
 
 
+def options(description: str, rows: int) -> argparse.ArgumentParser:
+    """Those that `subject` reads."""
+    parser = argparse.ArgumentParser(description=description.splitlines()[0])
+    parser.add_argument("model", help="as on brinkline's command line")
+    parser.add_argument("data", help="an .npz with x and y")
+    parser.add_argument("--rows", type=int, default=rows)
+    parser.add_argument("--skip", type=int, default=0, help="images to pass over first")
+    return parser
+
+
+def subject(given: argparse.Namespace) -> tuple[nn.Module, Tensor, Tensor]:
+    """The model and its rows, with torch on one thread."""
+    torch.set_num_threads(1)
+    return correct_rows(given.model, given.data, given.rows, given.skip)
+
+
 def correct_rows(
     model_name: str, data_path: str, rows: int, skip: int = 0
 ) -> tuple[nn.Module, Tensor, Tensor]:
     """The model, and the first `rows` images after `skip` that it gets right, with labels."""
-    model = load_model(model_name).eval()
+    # Frozen, or some peers would pay for the weights' gradients.
+    model = load_model(model_name).eval().requires_grad_(False)
     window = slice(skip, skip + 4 * rows + 20)
     with np.load(data_path) as arrays:
         x, y = torch.from_numpy(arrays["x"][window]), torch.from_numpy(arrays["y"][window])

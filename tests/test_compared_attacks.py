@@ -1,6 +1,7 @@
 """L-BFGS, DeepFool, JSMA, the smallest radii, FMN and Swap, and what spares PGD and Square."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch import nn
 
 import brinkline as bl
 from brinkline.attacks.jsma import best_pair
+from brinkline.attacks.lbfgs import _newton_step
 from brinkline.search.bracket import SecantBracket
 
 MODEL, TWO_CLASSES = linear_model(), linear_model(classes=2)
@@ -139,6 +141,28 @@ def test_the_best_pair_is_that_of_the_full_table(seed, kinship):
     assert torch.equal(table[torch.arange(5), *pair.T][found], table.amax((1, 2))[found])
 
 
+def test_the_best_pair_may_lie_beyond_the_favourites():
+    helps, hurts = torch.full((1, 60), 1.0), torch.full((1, 60), -0.3)
+    helps[0, :2], hurts[0, :2] = 0.3, 0.3
+    pair, found = best_pair(helps, hurts, torch.ones(1, 60, dtype=torch.bool))
+    assert found.all()
+    assert sorted(pair[0].tolist()) == [0, 1]
+
+
+def test_the_triangular_systems_give_the_step_of_the_bfgs_formula():
+    draw = partial(torch.randn, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    moves, gradient, root = draw(4, 9), draw(9), draw(9, 9)
+    turns = moves @ (root @ root.T + torch.eye(9))
+    turns[3] *= -1  # no positive curvature, so it is passed over
+    inverse = torch.eye(9).double() * (moves[1] @ turns[1]) / (turns[1] @ turns[1])
+    for move, turn in zip(moves[[2, 0, 1]], turns[[2, 0, 1]], strict=True):  # the oldest first
+        keep = torch.eye(9) - move.outer(turn) / (move @ turn)
+        inverse = keep @ inverse @ keep.T + move.outer(move) / (move @ turn)
+    state = SimpleNamespace(moves=moves[None], turns=turns[None], pairs=torch.tensor([6]))
+    step = _newton_step(gradient[None], state, torch.tensor([1e-3]).double())
+    torch.testing.assert_close(step.flatten(), inverse @ gradient)
+
+
 @pytest.mark.parametrize(("variant", "raised"), [("z", [0, 1]), ("f", [2, 3])])
 def test_jsma_variants_weigh_logits_or_probabilities(variant, raised):
     # Values 2 and 3 gain most on class 0, but they raise its logit too, which Z forbids.
@@ -177,6 +201,16 @@ def test_jsma_copes_with_a_photo_whose_table_of_pairs_would_take_90_gb():
 def test_jsma_refusals_name_their_cause(options, cause):
     with pytest.raises(bl.InputError, match=cause):
         bl.attack(MODEL, (X, Y), "jsma", **options)
+
+
+@pytest.mark.parametrize(
+    ("method", "features", "options", "cause"),
+    [("jsma", 1, {}, "pairs"), ("fgsm-min", 2, {"tolerance": 5}, "at most 1")],
+)
+def test_a_search_that_could_not_start_is_refused(method, features, options, cause):
+    model = linear_model(features, classes=2)
+    with pytest.raises(bl.InputError, match=cause):
+        bl.attack(model, rows_for(model, 3), method, **options)
 
 
 @pytest.mark.parametrize("method", ["bim", "pgd"])

@@ -38,6 +38,8 @@ def jsma(
     rise = theta * (upper - problem.threat.lower.expand_as(problem.x[0]).flatten())
     if theta < 1e-3 or not rise.isfinite().all():
         raise InputError("jsma needs finite bounds, and a theta of at least 0.001")
+    if len(upper) < 2:
+        raise InputError("jsma changes values in pairs, and a row has only one; try swap")
     if problem.threat.frozen is not None:
         rise = rise * ~problem.threat.frozen.expand_as(problem.x[0]).flatten()
     most_changed = max(gamma * len(upper), 2)
@@ -62,8 +64,7 @@ def jsma(
                 return
             here = Linearised(model, walk.point)
 
-    if len(upper) > 1:
-        for_each_batch(judge, attack)
+    for_each_batch(judge, attack)
 
 
 def _effects(here: Linearised, aim: Goal, variant: str, rise: Tensor) -> tuple[Tensor, Tensor]:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from brinkline.core.errors import InputError
 from brinkline.core.rows import indices
 
 _MOST_TRIALS = 64
@@ -17,6 +18,8 @@ class Bracket:
     """
 
     def __init__(self, first: Tensor, limit: Tensor, *, growth: float, tolerance: float) -> None:
+        if tolerance > 1:
+            raise InputError(f"tolerance is a share, so at most 1, not {tolerance}")
         self.limit, self.growth, self.tolerance = limit, growth, tolerance
         self.failed, self.passed = torch.zeros_like(first), torch.full_like(first, torch.inf)
         self.value = torch.minimum(first, limit)
