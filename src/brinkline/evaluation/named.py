@@ -26,6 +26,7 @@ from brinkline.inputs.threat import read_norm
 
 _QUERIES = 5000
 _PROBED_ROWS = 4
+_SLOW_PARTS = (128, 8)  # rows in each, and how many at most, for workers and the journal
 _PHOTO_EPS = 4 / 255
 # These first need the whole setting, and then return their search.
 _TRANSFERS = {
@@ -73,6 +74,8 @@ def attack(
             options.setdefault("screen", False)  # another model's margins rule out no row
         cases = None if case is None else TargetCase(case, setting)
         if chosen.needs_gradient:
+            if not chosen.needs_radius:
+                setting.split_finer(*_SLOW_PARTS)
             work = _with_gradients(setting, name, partial(chosen.run, **options))
         else:
             work = _with_queries(setting, name, chosen, options, cases.per_row if cases else 1)
