@@ -24,6 +24,9 @@ from brinkline.evaluation.preparing import setting
 from brinkline.evaluation.running import messages, torchrun
 from brinkline.evaluation.running.team import Plan, Team
 
+# torch looks up a name for the store's address, only to log it. This keeps that from a name server.
+os.environ["RES_OPTIONS"] = "attempts:0"
+
 X, Y = DATA
 OPTIONS = {"eps": 0.04, "prove": False}
 TRUTH = truly_broken(MODEL, X, Y, "linf", 0.04)

@@ -6,7 +6,7 @@ from typing import Any
 from brinkline.evaluation.compare import Comparison
 from brinkline.evaluation.paired import Difference
 from brinkline.report.table import table
-from brinkline.report.words import threat_in_words
+from brinkline.report.words import percent, threat_in_words
 
 
 def comparison_summary(comparison: Comparison) -> str:
@@ -18,7 +18,7 @@ def comparison_summary(comparison: Comparison) -> str:
         either = "" if result.trustworthy and results[baseline].trustworthy else "?"
         shown = [_points(clean), _points(robust) + either, f"{robust.gained:,}/{robust.lost:,}"]
         clean_change, *changes = ["", "", ""] if name == baseline else shown
-        accuracies = f"{result.clean_accuracy:.2%}", f"{result.robust_accuracy:.2%}{doubt}"
+        accuracies = percent(result.clean_accuracy, 2), percent(result.robust_accuracy, 2) + doubt
         lines.append([name, accuracies[0], clean_change, accuracies[1], *changes])
     notes = [f"Differences are points beside {baseline}, with paired 95% intervals; * excludes 0."]
     efforts = {name: result.details["settings"].get("effort") for name, result in results.items()}

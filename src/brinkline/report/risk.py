@@ -2,6 +2,7 @@
 
 from brinkline.evaluation.results import Risk
 from brinkline.report.table import table
+from brinkline.report.words import percent
 
 
 def risk_lines(result: Risk) -> list[tuple[str, str]]:
@@ -11,16 +12,14 @@ def risk_lines(result: Risk) -> list[tuple[str, str]]:
         rule = f"below a top probability of {settings['threshold']:g}"
     method = settings.get("method")
     rejected = 1 - float(result.clean_accepted.double().mean())
+    clean, attacked = percent(result.clean_risk, 2), percent(result.adversarial_risk, 2)
+    refused = f"; {percent(result.rejection_rate, 2)} rejected" * (settings["protocol"] != "white")
+    protocol = f"{settings['protocol']} box{f', {method}' if method else ''}"
     lines = [
-        (
-            "Protocol",
-            f"{settings['protocol']} box{f', {method}' if method else ''}; rejects {rule}",
-        ),
-        ("E_D", f"{result.clean_risk:.2%} of {len(result):,} clean rows; {rejected:.2%} rejected"),
-        ("E_A", f"{result.adversarial_risk:.2%} of {tried:,} examples"),
+        ("Protocol", f"{protocol}; rejects {rule}"),
+        ("E_D", f"{clean} of {len(result):,} clean rows; {percent(rejected, 2)} rejected"),
+        ("E_A", f"{attacked} of {tried:,} examples{refused}"),
     ]
-    if settings["protocol"] != "white":
-        lines[-1] = ("E_A", f"{lines[-1][1]}; {result.rejection_rate:.2%} rejected")
     thresholds, *rates = result.curve()
-    rows = [[f"{t:g}" for t in thresholds], *([f"{v:.1%}" for v in rate] for rate in rates)]
+    rows = [[f"{t:g}" for t in thresholds], *(list(map(percent, rate)) for rate in rates)]
     return [*lines, *zip(("Threshold", "  E_D", "  E_A"), table(rows).split("\n"), strict=True)]

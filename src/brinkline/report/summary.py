@@ -83,7 +83,8 @@ def _fooled(result: Found) -> Lines:
 def _distances(result: Distances) -> Lines:
     radii, accuracies = result.curve
     places = sorted({quarter * (len(radii) - 1) // 4 for quarter in range(5)})
-    curve = ", ".join(f"{accuracies[place]:.1%} at {radii[place]:.3g}" for place in places)
+    points = zip(accuracies[places].tolist(), radii[places].tolist(), strict=True)
+    curve = ", ".join(f"{percent(share)} at {radius:.3g}" for share, radius in points)
     lines = [("Median change", f"{result.median:.4g}"), ("Accuracy", curve)]
     if result.exact is not None and result.exact.any():
         lines.append(("Exact", f"for {int(result.exact.sum()):,} of {words.counted(len(result))}"))
