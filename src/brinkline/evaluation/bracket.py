@@ -51,9 +51,9 @@ class Bracket:
             columns["robust_chance"] = columns["robust_chance"] & ~judge.success
         is_plain = setting.access == "gradients" and not setting.is_random
         if self.plan and is_plain and not judge.problem.threat.norm.sparse:
-            search = self.exact.break_quickly if self.exact else None
+            curve = self.exact.fooled_at if self.exact else fooled_at
             with judge.stage("smaller radii"):
-                columns["fooled_at"] = fooled_at(judge, len(setting.whole), search)
+                columns["fooled_at"] = curve(judge, len(setting.whole))
         return columns
 
     def prove_first(self, judge: Judge) -> dict[str, Tensor]:
