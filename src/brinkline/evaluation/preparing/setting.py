@@ -90,7 +90,7 @@ class Setting:
 
     def split_finer(self, rows: int, most_parts: int) -> None:
         """For work that is slow on each row: parts of about `rows`, unless they are smaller."""
-        self.parts = max(self.parts, min(len(self.whole) // rows, most_parts))
+        self.parts = max(self.parts, _in_pairs(min(len(self.whole) // rows, most_parts)))
 
     def rows_of(self, index: int, parts: int) -> Tensor:
         return torch.arange(*(len(self.whole) * edge // parts for edge in (index, index + 1)))
@@ -201,4 +201,9 @@ def _count_parts(rows: int, surrogate: Model, row: Tensor, knows_batch_size: boo
     if not surrogate.differentiable:  # nothing tells what a pass costs
         return max(parts, min(rows // (2 * _FEWEST_FOR_A_RACE), _BLIND_PARTS))
     batch = surrogate.meter.batch_size if knows_batch_size else fitting_batch_size(surrogate, row)
-    return max(parts, rows // max(_PART_BATCHES * batch, _FEWEST_FOR_A_RACE))
+    return max(parts, _in_pairs(rows // max(_PART_BATCHES * batch, _FEWEST_FOR_A_RACE)))
+
+
+def _in_pairs(parts: int) -> int:
+    """Two processes gain only 1.5 times on three parts."""
+    return parts + parts % 2 if parts > 1 else parts
