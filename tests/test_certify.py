@@ -177,6 +177,20 @@ def test_evaluate_proves_by_default_and_branches_at_thorough_effort(monkeypatch)
     assert bl.evaluate(net, data, eps=0.07, prove=False).certified_accuracy is None
 
 
+def test_evaluate_stops_bounding_after_a_run_of_wide_misses_and_loses_no_row(monkeypatch):
+    net = dense_net(12, 30, 30, 30, 3)
+    x, y = rows_for(net, 200, shape=[12])
+    monkeypatch.setattr("brinkline.proofs.verifier.CACHED_VALUES", 1 << 12)  # small batches
+    with open_setting(net, (x, y), "linf", 0.04) as setting:
+        found, whole = (
+            Prover(setting, plan).verifier.bound(Judge(setting.whole))
+            for plan in (PLANS["standard"], Plan(Method.CROWN))
+        )
+    assert whole.method.any()
+    assert torch.equal(found.method, whole.method)
+    assert found.needed.isfinite().sum() < 0.8 * whole.needed.isfinite().sum()
+
+
 def test_a_model_without_a_proof_is_still_attacked(monkeypatch):
     def reason(net, **options):
         result = bl.evaluate(net, rows_for(net, 8, shape=[12]), effort="quick", **options)
@@ -223,8 +237,7 @@ def test_a_bound_that_is_not_a_number_proves_nothing(monkeypatch):
     with open_setting(net, (x, y), "linf", 0.2) as setting:
         judge = Judge(setting.whole)
         verifier = Prover(setting, Plan(Method.CUTS)).verifier
-        margins = verifier.margins_of(judge.problem)
-        bounds = verifier.by_crown(judge.problem, net(x).detach(), margins, Budget())
+        margins, bounds = verifier.by_crown(judge.problem, net(x).detach(), Budget())
         assert margins.open_rivals.sum() == 2
         margins.allowance += torch.tensor([torch.nan, -1e3])
         monkeypatch.setattr(Refiner, "_refute", lambda *_: False)

@@ -76,9 +76,8 @@ def test_every_bound_holds(middle, norm):
         for at, seen in enumerate(values):
             assert (seen >= bounds.lower[at] - SLACK).all()
             assert (seen <= bounds.upper[at] + SLACK).all()
-        for method in (bounds.lowest_by_interval, bounds.lowest):
-            lowest = method(graph.last, forms) + bounds.centre[-1] @ DIFFERENCES
-            assert (margins >= lowest - SLACK).all()
+        for method in (bounds, bounds.exact, bounds.quickest):
+            assert (margins >= method.lowest(graph.last, forms) - SLACK).all()
 
     together = Bounds(graph, x, Reach.of(threat, x), Budget(), tighten=True)
     assert torch.allclose(together.lower[-1][1:], bounds.lower[-1], atol=1e-4)
@@ -187,10 +186,12 @@ def test_a_walk_in_float32_gives_slightly_wider_ranges_never_narrower(middle, mo
         assert (widening[is_open] < 1e-3 * (exact[1] - exact[0])[is_open]).all()
 
 
-def test_weights_that_underflow_in_float32_do_not_shrink_a_range():
-    """Two layers are scaled, and the net computes what it did."""
+@pytest.mark.parametrize(
+    "factors", [(1, 1e-50, 1e50, 1), (1e10, 1e-46, 1e36, 1), (1e-46, 1e36, 1, 1)]
+)
+def test_weights_that_underflow_in_float32_do_not_shrink_a_range(factors):
     net, scale = dense_net(6, 9, 9, 9, 3).double(), 1
-    for layer, factor in zip(net[::2], (1, 1e-50, 1e50, 1), strict=True):
+    for layer, factor in zip(net[::2], factors, strict=True):
         scale *= factor
         layer.weight.data *= factor
         layer.bias.data *= scale

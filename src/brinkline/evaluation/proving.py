@@ -24,9 +24,15 @@ from brinkline.proofs.verifier import Verifier
 
 # A processor core does some 2e10 of these products a second.
 PLANS = {
-    "quick": Plan(Method.CROWN, room=1 << 22, crown_work=5e8),
+    "quick": Plan(Method.CROWN, room=1 << 22, crown_work=5e8, crown_patience=24),
     "standard": Plan(
-        Method.SLOPES, room=1 << 23, crown_work=1.5e9, work=2e9, mean_work=1.5e7, patience=4
+        Method.SLOPES,
+        room=1 << 23,
+        crown_work=1.5e9,
+        crown_patience=24,
+        work=2e9,
+        mean_work=1.5e7,
+        patience=4,
     ),
     "thorough": Plan(Method.BRANCHING, crown_work=5e10, work=1e11, patience=16),
 }
@@ -74,8 +80,8 @@ class Prover:
         verifier, scores = Verifier(network, plan), sample.model.scores(sample.x)
         if _affords_crown(verifier, sample.take(sample.all_rows()[:1]), scores[:1]):
             return verifier
-        logits = network.graph.values(sample.x)[-1]
-        missed_by = -verifier.by_intervals(sample, scores).spare.amax(1).amin(1)
+        margins, bounds = verifier.by_intervals(sample, scores)
+        logits, missed_by = bounds.centre[-1], -margins.spare.amax(1).amin(1)
         if not (missed_by < _VACUOUS * (logits.amax(1) - logits.amin(1))).any():
             raise TooLarge
         message = (
@@ -124,7 +130,7 @@ def _affords_crown(verifier: Verifier, row: Problem, scores: Tensor) -> bool:
     if math.isinf(verifier.plan.crown_work):
         return True
     try:
-        verifier.by_crown(row, scores, verifier.margins_of(row), Budget(verifier.plan.crown_work))
+        verifier.by_crown(row, scores, Budget(verifier.plan.crown_work))
     except Spent:
         return False
     return True

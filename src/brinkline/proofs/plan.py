@@ -24,6 +24,7 @@ class Plan:
     seconds: float = math.inf  # for each row
     room: int = 1 << 26  # for the graph's values and weights
     crown_work: float = math.inf  # on a trial row, in products; past it only intervals are tried
+    crown_patience: float = math.inf  # wide misses, one after another, that end CROWN's attempt
     # For the rows that CROWN leaves open:
     work: float = math.inf  # the most for one
     mean_work: float = math.inf  # the most for all, divided by the number of rows in the part

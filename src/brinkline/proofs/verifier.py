@@ -9,7 +9,6 @@ from torch import Tensor
 
 from brinkline.core.judge import NO_ANSWER, Judge
 from brinkline.core.problem import Problem
-from brinkline.core.rows import indices
 from brinkline.proofs.bounding.bounds import CACHED_VALUES, Bounds
 from brinkline.proofs.bounding.margins import Margins
 from brinkline.proofs.bounding.reach import Reach
@@ -20,6 +19,7 @@ from brinkline.proofs.reading.network import Network
 from brinkline.proofs.refining.refiner import Refiner
 
 _FORMS_PER_ROW = 16  # rows are bounded together only while each can have so many at once
+_WIDE_MISS = 0.1  # of `Margins.needed`
 
 
 @dataclass
@@ -40,31 +40,44 @@ class Verifier:
         problem, key = judge.problem, judge.problem.key
         zeros = torch.zeros_like(key, dtype=torch.float64)
         progress = Progress(torch.full_like(key, Method.NONE), zeros + torch.inf, zeros)
-        width = self.graph.values_per_row + problem.goal.wanted.shape[1] ** 2
-        for batch in _batches(judge.standing(), CACHED_VALUES // width):
-            part = problem.take(batch)
-            scores = problem.model.scores(part.x)
-            margins = self.by_intervals(part, scores)
+        classes, standing = problem.goal.wanted.shape[1], judge.standing()
+        scores, by_intervals = zeros.new_zeros(len(key), classes), zeros + torch.inf
+        for rows in _batches(standing, CACHED_VALUES // (self.graph.values_per_row + classes**2)):
+            part = problem.take(rows)
+            scores[rows] = problem.model.scores(part.x).double()
+            margins, bounds = self.by_intervals(part, scores[rows])
             # On a tie, the judge's own answer counts.
-            known = judge.clean_answer[batch]
-            is_right = known.where(known != NO_ANSWER, scores.argmax(1)) == part.goal.label
-            progress.method[batch[is_right & margins.proved]] = Method.INTERVALS
-            if self.plan.strongest < Method.CROWN:
-                continue
-            at_once = CACHED_VALUES // (max(self.graph.widths.values()) * _FORMS_PER_ROW)
-            for few in _batches(indices(is_right & ~margins.proved), at_once):
-                rows, left = batch[few], margins.take(few)
-                budget = Budget(
-                    math.inf, self.plan.seconds * len(few), problem.model.meter.deadline
-                )
-                progress.method[rows] = Method.OUT_OF_BUDGET
-                with suppress(Spent):
-                    bounds = self.by_crown(part.take(few), scores[few], left, budget)
-                    progress.method[rows] = torch.where(left.proved, Method.CROWN, Method.NONE)
-                    needed = left.needed(bounds.centre[-1])
-                    progress.needed[rows] = needed.masked_fill(left.proved, torch.inf)
-                    progress.seconds[rows] = budget.elapsed / len(few)
+            known = judge.clean_answer[rows]
+            is_right = known.where(known != NO_ANSWER, scores[rows].argmax(1)) == part.goal.label
+            progress.method[rows[is_right & margins.proved]] = Method.INTERVALS
+            needed = margins.needed(bounds.centre[-1])
+            by_intervals[rows] = needed.where(is_right & ~margins.proved, torch.inf)
+        if self.plan.strongest >= Method.CROWN:
+            order = by_intervals.argsort(stable=True)
+            self._crown_in_turn(problem, scores, order[by_intervals[order].isfinite()], progress)
         return progress
+
+    def _crown_in_turn(
+        self, problem: Problem, scores: Tensor, order: Tensor, progress: Progress
+    ) -> None:
+        """Intervals rank the rows much as CROWN will, so a long run of wide misses is the end."""
+        widest = max(walk.width for walk in self.graph.walks.values())
+        at_once = CACHED_VALUES // (widest * _FORMS_PER_ROW)
+        misses = 0
+        for rows in _batches(order, at_once):
+            if misses >= self.plan.crown_patience:
+                return
+            part = problem.take(rows)
+            budget = Budget(math.inf, self.plan.seconds * len(rows), problem.model.meter.deadline)
+            progress.method[rows] = Method.OUT_OF_BUDGET
+            with suppress(Spent):
+                margins, bounds = self.by_crown(part, scores[rows], budget)
+                progress.method[rows] = torch.where(margins.proved, Method.CROWN, Method.NONE)
+                needed = margins.needed(bounds.centre[-1])
+                progress.needed[rows] = needed.masked_fill(margins.proved, torch.inf)
+                progress.seconds[rows] = budget.elapsed / len(rows)
+                for is_wide in (needed > _WIDE_MISS).tolist():
+                    misses = misses + 1 if is_wide else 0
 
     def refine(self, judge: Judge, progress: Progress) -> None:
         """The dearer methods, on the rows that are nearest to a proof first."""
@@ -76,35 +89,32 @@ class Verifier:
             if failures >= plan.patience or work_left <= 0:
                 return
             seconds = plan.seconds - float(progress.seconds[row])
-            budget, part = (
-                Budget(plan.work, seconds, problem.model.meter.deadline),
-                problem.take(row),
-            )
-            margins, method = self.margins_of(part), Method.OUT_OF_BUDGET
+            budget = Budget(plan.work, seconds, problem.model.meter.deadline)
+            part, method = problem.take(row), Method.OUT_OF_BUDGET
             with suppress(Spent):
-                bounds = self.by_crown(part, problem.model.scores(part.x), margins, budget)
+                margins, bounds = self.by_crown(part, problem.model.scores(part.x), budget)
                 method = Refiner(judge, row, bounds, plan.strongest).prove(margins)
             progress.method[row], work_left = method, work_left - budget.used
             failures = 0 if method > Method.NONE else failures + 1
 
-    def margins_of(self, part: Problem) -> Margins:
-        return Margins.of(self.network.by_logit(part.goal.wanted))
-
-    def by_intervals(self, part: Problem, scores: Tensor) -> Margins:
-        margins = self.margins_of(part)
-        bounds = Bounds(self.graph, part.x, Reach.of(part.threat, part.x), Budget(), tighten=False)
-        margins.improve(bounds, by_crown=False)
+    def by_intervals(self, part: Problem, scores: Tensor) -> tuple[Margins, Bounds]:
+        margins, bounds = self._start(part, Budget(), tighten=False)
         # Where this is skipped, no row is proved even without an allowance.
         if margins.proved.any():
             margins.allowance = margins.between(allowances(self.network, bounds, scores), 1)
-        return margins
+        return margins, bounds
 
-    def by_crown(self, part: Problem, scores: Tensor, margins: Margins, budget: Budget) -> Bounds:
-        bounds = Bounds(self.graph, part.x, Reach.of(part.threat, part.x), budget, tighten=True)
+    def by_crown(self, part: Problem, scores: Tensor, budget: Budget) -> tuple[Margins, Bounds]:
+        margins, bounds = self._start(part, budget, tighten=True)
         margins.allowance = margins.between(allowances(self.network, bounds, scores), 1)
-        margins.improve(bounds, by_crown=False)
-        margins.improve(bounds, by_crown=True)
-        return bounds
+        margins.by_crown(bounds)
+        return margins, bounds
+
+    def _start(self, part: Problem, budget: Budget, tighten: bool) -> tuple[Margins, Bounds]:
+        margins = Margins.of(self.network.by_logit(part.goal.wanted))
+        bounds = Bounds(self.graph, part.x, Reach.of(part.threat, part.x), budget, tighten)
+        margins.by_intervals(bounds)
+        return margins, bounds
 
 
 def _batches(rows: Tensor, size: int) -> tuple[Tensor, ...]:

@@ -7,7 +7,10 @@ from torch import Tensor
 
 from brinkline.core.rows import Rows
 from brinkline.proofs.bounding.bounds import Bounds
+from brinkline.proofs.bounding.crown import Crown
 from brinkline.proofs.graphs.forms import Forms, marked_first
+
+_NEAR = 0.02  # of `needed`; several times what a walk in float32 gives away
 
 
 @dataclass
@@ -60,13 +63,18 @@ class Margins(Rows):
             weights.scatter_add_(2, places, torch.full_like(places, sign, dtype=weights.dtype))
         return Forms(weights)
 
-    def improve(self, bounds: Bounds, by_crown: bool) -> None:
-        """Only for the rivals that are still open."""
-        last, clean = bounds.graph.last, self.between(bounds.centre[-1]).flatten(1)
-        lowest_change = bounds.lowest if by_crown else bounds.lowest_by_interval
-        for pairs, _ in bounds.in_batches(
-            self.open_rivals[:, None].expand_as(self.lowest).flatten(1), last
-        ):
-            change = lowest_change(last, self.forms(pairs, bounds.graph.nodes[last].size))
-            found = (clean.gather(1, pairs) + change).nan_to_num(-torch.inf, -torch.inf, -torch.inf)
-            self.lowest.view_as(clean).scatter_reduce_(1, pairs, found, "amax")
+    def by_intervals(self, bounds: Bounds) -> None:
+        self._improve(bounds, bounds, self.open_rivals)
+
+    def by_crown(self, bounds: Bounds) -> None:
+        """In float32 if it can be, and then in float64 where that may make the difference."""
+        self._improve(bounds, bounds.quickest, self.open_rivals)
+        if bounds.quickest is not bounds.exact:
+            is_near = self.needed(bounds.centre[-1]) < _NEAR
+            self._improve(bounds, bounds.exact, self.open_rivals & is_near[:, None])
+
+    def _improve(self, bounds: Bounds, method: Bounds | Crown, rivals: Tensor) -> None:
+        last = bounds.graph.last
+        for pairs, _ in bounds.in_batches(rivals[:, None].expand_as(self.lowest).flatten(1), last):
+            found = method.lowest(last, self.forms(pairs, bounds.graph.nodes[last].size))
+            self.lowest.view(len(pairs), -1).scatter_reduce_(1, pairs, found, "amax")

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from brinkline.core.norms import L2, LINF
 from brinkline.core.threat import Threat
-from brinkline.proofs.graphs.forms import Forms, dot, sum_error
+from brinkline.proofs.graphs.forms import Forms, dot
 from brinkline.proofs.graphs.graph import Unprovable
 
 _SPARE = 1 + 1e-9  # the judge lets a point be outside the ball by float64's rounding
@@ -41,15 +41,17 @@ class Reach:
         eps = None if self.eps is None else self.eps.float()
         return Reach(self.fall.float(), self.rise.float(), eps)
 
+    @property
+    def middle(self) -> Tensor:
+        """Of the box, or of the ball if there is one."""
+        return self._box[0] if self.eps is None else torch.zeros_like(self.eps)
+
     def lowest(self, forms: Forms) -> Tensor:
         weights = forms.weights
         if self.eps is not None:
             ball = map(forms.align, (self.fall, self.rise, self.eps))
             return _in_ball(weights.to(self.eps), *ball)[0]
-        middle, radius = self._box
-        if weights.dtype != radius.dtype:  # the box grows by what float32 can lose in the sums
-            radius = radius + sum_error(weights.shape[2]) * 1.1 * (radius + middle.abs())
-        middle, radius = (forms.align(each.to(weights)) for each in (middle, radius))
+        middle, radius = map(forms.align, self._box)
         return dot(weights, middle) - dot(weights.abs(), radius)
 
     def lowest_of(self, weights: Tensor) -> Tensor:

@@ -9,7 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from brinkline.proofs.graphs.forms import Forms, Image, Pair, Window
-from brinkline.proofs.graphs.maps import Map, rows_of
+from brinkline.proofs.graphs.maps import Map, convolve, rows_of, times
+
+_SMALL_MATRIX = 1 << 17  # entries
 
 
 @dataclass(eq=False)
@@ -54,7 +56,7 @@ class Conv(Map):
         else:
             if forms.spills:
                 weights = weights * forms.align(weights.new_ones(1, math.prod(self.target)))
-            weights = _framed(self._spread(weights, window.size), (0, 0), size).flatten(2)
+            weights = self._widened(weights, window.size)
         down, across = (window.stride[i] * self.stride[i] for i in (0, 1))
         top, left = (window.offset[i] * self.stride[i] + self.padding[i] for i in (0, 1))
         wider = Window(self.source, size, window.place, (down, across), (top, left))
@@ -85,20 +87,36 @@ class Conv(Map):
         kernel = kernel.unflatten(0, (self.groups, -1)).permute(0, 4, 6, 2, 1, 3, 5).flip(5, 6)
         return kernel.flatten(0, 3).contiguous(memory_format=torch.channels_last)
 
+    @cached_property
+    def _matrices(self) -> dict[Pair, Tensor]:
+        return {}
+
+    def _widened(self, weights: Tensor, size: Pair) -> Tensor:
+        """From windows of that size to the inputs that they see. Small ones get a matrix."""
+
+        def by_convolution(weights: Tensor) -> Tensor:
+            return _framed(self._spread(weights, size), (0, 0), self._span(size)).flatten(2)
+
+        cells = weights.shape[2]
+        if self.groups > 1 or cells * self.source[0] * math.prod(self._span(size)) > _SMALL_MATRIX:
+            return by_convolution(weights)
+        if size not in self._matrices:
+            self._matrices[size] = by_convolution(torch.eye(cells).to(weights)[None])[
+                0
+            ].T.contiguous()
+        return times(weights, self._matrices[size])
+
     def _spread(self, weights: Tensor, size: Pair) -> Tensor:
         """The transposed convolution, shaped (rows, forms, height, width, channels).
 
         As a plain convolution and a shuffle it is up to four times as fast as torch's own.
         """
         kernel, images = self._by_phase, weights.reshape(-1, *size, self.target[0]).movedim(-1, 1)
-        padding, one = [side - 1 for side in kernel.shape[2:]], [1, 1]
         if kernel[0].numel() == 1:  # most pooling and slicing
             phases = images.movedim(1, -1)[..., None] * kernel.view(self.groups, -1)
-        elif weights.dtype is torch.float32:  # by name, since other back ends round differently
-            phases = torch.mkldnn_convolution(images, kernel, None, padding, one, one, self.groups)
-            phases = phases.movedim(1, -1)
         else:
-            phases = F.conv2d(images, kernel, None, one, padding, one, self.groups).movedim(1, -1)
+            padding = [side - 1 for side in kernel.shape[2:]]
+            phases = convolve(images, kernel, padding, self.groups).movedim(1, -1)
         height, width = phases.shape[1:3]
         phases = phases.reshape(len(images), height, width, self.groups, *self.stride, -1)
         shape = height * self.stride[0], width * self.stride[1], self.source[0]

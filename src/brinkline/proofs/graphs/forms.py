@@ -21,17 +21,17 @@ class Window:
 
     image: Image
     size: Pair
-    place: tuple[Tensor, Tensor] | None = None  # each shaped (rows, forms)
+    place: tuple[Tensor, Tensor, Tensor] | None = None  # y, x and row, each shaped (rows, forms)
     stride: Pair = (1, 1)
     offset: Pair = (0, 0)
 
     def cut(self, values: Tensor) -> Tensor:
-        """From (rows, values) to (rows, forms, cells), with zeros outside the image."""
+        """From (rows or 1, values) to (rows, forms, cells), with zeros outside the image."""
         images: Tensor = values.unflatten(1, self.image).movedim(1, -1)
         if self.place is None:
             return images.flatten(1)[:, None]
-        margins, starts = self._lines
-        padded = F.pad(images.expand(len(starts), *images.shape[1:]), (0, 0, *margins))
+        margins, in_image, in_all = self._lines
+        padded, starts = F.pad(images, (0, 0, *margins)), in_image if len(values) == 1 else in_all
         lines = padded.flatten().unfold(0, self.size[1] * self.image[0], 1)
         return lines.index_select(0, starts.flatten()).view(*starts.shape[:2], -1)
 
@@ -45,18 +45,19 @@ class Window:
         return whole.scatter_(2, places, weights)[:, :, 1:]
 
     @cached_property
-    def _lines(self) -> tuple[list[int], Tensor]:
-        """Padding that holds every window, and where in the padded images each line starts."""
+    def _lines(self) -> tuple[list[int], Tensor, Tensor]:
+        """Padding that holds every window, and each line's start in one padded image and in all."""
         assert self.place
         (channels, height, width), device = self.image, self.place[0].device
         y, x = (self.place[i] * self.stride[i] - self.offset[i] for i in (0, 1))
         left, top = (max(-int(corner.min()), 0) for corner in (x, y))
         bottom = max(int(y.max()) + self.size[0] - height, 0)
         right = max(int(x.max()) + self.size[1] - width, 0)
-        y = y + top + torch.arange(len(y), device=device)[:, None] * (top + height + bottom)
-        y = y[:, :, None] + torch.arange(self.size[0], device=device)
-        starts = (y * (left + width + right) + left + x[:, :, None]) * channels
-        return [left, right, top, bottom], starts
+        line = (left + width + right) * channels
+        corner = (y + top) * line + (x + left) * channels
+        starts = corner[:, :, None] + torch.arange(self.size[0], device=device) * line
+        earlier_rows = self.place[2][:, :, None] * ((top + height + bottom) * line)
+        return [left, right, top, bottom], starts, starts + earlier_rows
 
 
 @dataclass(frozen=True)
@@ -69,12 +70,16 @@ class Forms:
 
     @classmethod
     def of_values(cls, shape: tuple[int, ...], index: Tensor, sign: Tensor) -> "Forms":
-        """One form for each entry of `index`, shaped (rows, forms): that value times `sign`."""
+        """One form for each entry of `index`, shaped (rows, forms): that value times `sign`.
+
+        An index may run on into later rows, if the walk stays in windows.
+        """
         size, window = math.prod(shape), None
         if (image := as_image(shape)) and size > image[0]:
+            row = index // size + torch.arange(len(index), device=index.device)[:, None]
             size, height, width = image
-            window = Window(image, (1, 1), (index // width % height, index % width))
-            index = index // (height * width)
+            window = Window(image, (1, 1), (index // width % height, index % width, row))
+            index = index // (height * width) % size
         weights = sign.new_zeros(*index.shape, size).scatter_(2, index[..., None], sign[..., None])
         return cls(weights, window, single=(index, sign))
 
@@ -125,12 +130,6 @@ def as_image(shape: tuple[int, ...]) -> Image | None:
     if len(shape) not in (3, 4) or shape[0] != 1:
         return None
     return shape[1], math.prod(shape[2:-1]), shape[-1]
-
-
-def sum_error(terms: int) -> float:
-    """The most that a float32 sum of so many rounded products errs, as a share of their sizes."""
-    first_order = (terms + 4) * 2.0**-24
-    return first_order / (1 - first_order) if first_order < 1 else math.inf
 
 
 def marked_first(marked: Tensor, count: int | None = None) -> tuple[Tensor, Tensor]:

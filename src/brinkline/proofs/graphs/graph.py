@@ -11,7 +11,7 @@ from torch import Tensor
 
 from brinkline.proofs.graphs.activations import Activation
 from brinkline.proofs.graphs.forms import Forms
-from brinkline.proofs.graphs.maps import Map
+from brinkline.proofs.graphs.maps import Map, Scale
 
 INPUT = 0
 _ELEMENTWISE = 40  # touching a value takes about as long as so many products in a matrix
@@ -60,6 +60,12 @@ class Node:
         return self.linear(values) if self.bias is None else self.linear(values) + self.bias
 
 
+@dataclass(frozen=True)
+class Walk:
+    width: int  # the most weights that one form gets
+    stays_in_windows: bool
+
+
 @dataclass
 class Graph:
     """The first node is the input, the last gives the scores, and sources come before their use."""
@@ -94,10 +100,20 @@ class Graph:
         return max(Counter(source for node in self.nodes for source in node.sources).values())
 
     @cached_property
-    def widths(self) -> dict[int, int]:
-        """For the last node and each activation's source: the most weights that one form gets."""
+    def entry(self) -> int:
+        """The last node that only scales and shifts the input, and that all paths go through."""
+        at = INPUT
+        while at < self.last and sum(node.sources.count(at) for node in self.nodes) == 1:
+            if [type(each) for each in self.nodes[at + 1].maps] != [Scale]:
+                break
+            at += 1
+        return at
+
+    @cached_property
+    def walks(self) -> dict[int, Walk]:
+        """From the last node, and from each activation's source."""
         starts = {self.last} | {node.sources[0] for node in self.nodes if node.activation}
-        return {at: self._width(at) for at in starts}
+        return {at: self._try_walk(at) for at in starts}
 
     @cached_property
     def leans(self) -> dict[int, Tensor]:
@@ -135,13 +151,14 @@ class Graph:
         forms: Forms,
         cross: Callable[[int, Forms], Forms],
         spend: Callable[[float], None],
+        stop: int = INPUT,
     ) -> Forms:
-        """Forms over the change in node `start`, as forms over the change in the input.
+        """Forms over the change in node `start`, as forms over the change in the input or `entry`.
 
         `cross` takes them through an activation. `spend` is told the work of each step.
         """
         waiting = {start: forms}
-        for at in range(start, INPUT, -1):
+        for at in range(start, stop, -1):
             if at not in waiting:
                 continue
             node, forms = self.nodes[at], waiting.pop(at)
@@ -151,18 +168,16 @@ class Graph:
             passed = [each.backward(forms) for each in maps] or [cross(at, forms)]
             for source, part in zip(node.sources, passed, strict=True):
                 waiting[source] = waiting[source] + part if source in waiting else part
-        return waiting[INPUT]
+        return waiting[stop]
 
-    def _width(self, at: int) -> int:
-        one, widths = (
-            self.nodes[-1].maps[0].weight.new_ones(1, 1),
-            [self.nodes[at].size] * (at == self.last),
-        )
+    def _try_walk(self, at: int) -> Walk:
+        one = self.nodes[-1].maps[0].weight.new_ones(1, 1)
+        widths = [self.nodes[at].size] if at == self.last else []
 
         def note(_: int, forms: Forms) -> Forms:
             widths.append(forms.weights.numel())
             return forms
 
         start = Forms.of_values(self.nodes[at].shape, one.long() - 1, one)
-        note(INPUT, self.walk_back(at, start, note, lambda _: None))
-        return max(widths)
+        window = note(INPUT, self.walk_back(at, start, note, lambda _: None)).window
+        return Walk(max(widths), window is not None and window.place is not None)

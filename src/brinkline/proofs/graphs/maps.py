@@ -11,6 +11,8 @@ from torch import Tensor
 
 from brinkline.proofs.graphs.forms import Forms
 
+_WORTH_CONVOLVING = 1 << 23  # products
+
 
 @dataclass(eq=False)
 class Map(ABC):
@@ -99,7 +101,12 @@ class Dense(Map):
     def backward(self, forms: Forms) -> Forms:
         if forms.single and forms.window is None and self.repeats == 1:
             return Forms(rows_of(self.weight, *forms.single))
-        return Forms((forms.dense().unflatten(2, (self.repeats, -1)) @ self.weight).flatten(2))
+        weights = forms.dense().unflatten(2, (self.repeats, -1))
+        return Forms(times(weights, self._transposed).flatten(2))
+
+    @cached_property
+    def _transposed(self) -> Tensor:
+        return self.weight.T.contiguous()
 
     @property
     def products(self) -> int:
@@ -108,6 +115,22 @@ class Dense(Map):
     @property
     def fan_out(self) -> int:
         return len(self.weight)
+
+
+def times(weights: Tensor, transposed: Tensor) -> Tensor:
+    """`F.linear`. In float32, a convolution is up to twice as fast as torch's matrix product."""
+    if weights.dtype is not torch.float32 or weights.numel() * len(transposed) < _WORTH_CONVOLVING:
+        return F.linear(weights, transposed)
+    image = weights.reshape(1, -1, 1, weights.shape[-1]).movedim(-1, 1)
+    product = convolve(image, transposed[..., None, None], [0, 0])
+    return product.movedim(1, -1).reshape(*weights.shape[:-1], -1)
+
+
+def convolve(images: Tensor, kernel: Tensor, padding: list[int], groups: int = 1) -> Tensor:
+    """In float32 it names oneDNN's direct method, since other back ends round differently."""
+    if images.dtype is torch.float32:
+        return torch.mkldnn_convolution(images, kernel, None, padding, [1, 1], [1, 1], groups)
+    return F.conv2d(images, kernel, padding=padding, groups=groups)
 
 
 def rows_of(matrix: Tensor, index: Tensor, sign: Tensor) -> Tensor:
