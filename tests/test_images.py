@@ -207,6 +207,37 @@ def test_npy_files(tmp_path, order):
     assert named.y.tolist() == [1, 0] * 3
 
 
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("2.0\n0.0\n1.0\n", [2, 0, 1]),
+        ("digit\n2\n0\n1\n", [2, 0, 1]),
+        ("My labels\n\nLabel\n2\n0\n1\n", [2, 0, 1]),
+        (",label\n0,2\n1,0\n2,1\n", [2, 0, 1]),
+        ("y\nn\ny\n", [1, 0, 1]),
+        ("label\n2\nn/a\n1\n", "line 3 is 'n/a'"),
+        ("label\ncat\n\ndog\n", "lengths differ"),
+        ("2\n0\n1\n1\n", "lengths differ"),
+        ("a,b\n0,2\n1,0\n2,1\n", "headed 'label'"),
+    ],
+)
+def test_labels_for_an_npy_file(tmp_path, text, expected):
+    np.save(tmp_path / "x.npy", X[:3])
+    (tmp_path / "y.csv").write_text(text)
+    if isinstance(expected, list):
+        assert opened(tmp_path / "x.npy", labels=tmp_path / "y.csv")[0].y.tolist() == expected
+        return
+    with pytest.raises(bl.InputError, match=expected):
+        opened(tmp_path / "x.npy", labels=tmp_path / "y.csv")
+
+
+def test_an_npy_file_with_a_damaged_header(tmp_path):
+    np.save(path := tmp_path / "x.npy", X)
+    path.write_bytes(path.read_bytes().replace(b"}", b"(", 1))
+    with pytest.raises(bl.InputError, match="cannot be read"):
+        opened(path)
+
+
 def test_arrays_that_are_too_large_or_hold_objects(tmp_path, monkeypatch):
     np.savez(tmp_path / "a.npz", x=X, y=np.arange(6))
     np.savez(tmp_path / "b.npz", x=np.array([{}]), y=[0])

@@ -19,6 +19,7 @@ from onnx import TensorProto, helper, numpy_helper
 from torch import nn
 
 import brinkline as bl
+from brinkline.inputs.formats import exported_graph
 from brinkline.inputs.formats.batches import InBatches
 from brinkline.inputs.formats.onnx.operators import OPERATORS
 
@@ -253,6 +254,28 @@ def test_a_program_exported_in_train_mode(tmp_path):
     loaded = bl.load_model(path)
     assert torch.allclose(loaded(IMAGES), small_cnn()(IMAGES), atol=1e-6)
     assert "train mode" in loaded.findings[0].message
+
+
+def test_the_numbers_of_torchs_export_schema():
+    from torch._export.serde import serialize
+
+    for number, dtype in exported_graph._DTYPES.items():
+        assert serialize._SERIALIZE_TO_TORCH_DTYPE[number] is dtype
+    for number, layout in exported_graph._MEMORY_FORMATS.items():
+        assert serialize._SERIALIZE_TO_TORCH_MEMORY_FORMAT[number] is layout
+
+
+def test_a_program_that_only_torchs_loader_reads(tmp_path):
+    def autocast(x):
+        with torch.autocast("cpu", enabled=False):
+            return x + 0
+
+    path = export(Wrapped(LINEAR, autocast), X[:2], tmp_path / "net.pt2", True, "pt2")
+    with pytest.raises(bl.InputError, match="--trust-code"):
+        bl.load_model(path)
+    found = bl.attack(path, (X, Y), "pgd", eps=EPS, trust_code=True)
+    assert found.success.any()
+    assert not (found.success & ~TRUTH).any()
 
 
 def test_an_exported_program_runs_no_code(tmp_path):

@@ -3,9 +3,9 @@
 import math
 import re
 import zipfile
-import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from os import PathLike
 from pathlib import Path
 from typing import IO, Any
 
@@ -14,7 +14,8 @@ from numpy.lib import format as npy
 
 from brinkline.core.errors import InputError
 from brinkline.core.findings import Finding
-from brinkline.inputs.tables.sheets import SUFFIXES, read_sheet
+from brinkline.inputs.label_cells import labels_in_order
+from brinkline.inputs.tables.sheets import SUFFIXES
 
 MOST_VALUES = 1 << 31
 _ROWS_WORD = re.compile("(?<![a-z])(x|images|data|features|inputs)(?![a-z])", re.IGNORECASE)
@@ -54,16 +55,12 @@ def read_npy(
         if labels is None:
             return x[0], None
         findings.append(Finding("input", f"The labels were read from {labels.name}."))
-    if not isinstance(labels, str | Path):
+    if not isinstance(labels, str | PathLike):
         return _pair(x, (labels[:limit], len(labels)))
     labels = Path(labels).expanduser()
     if labels.suffix.lower() not in SUFFIXES:
         return _pair(x, _read_file(labels, limit))
-    rows = read_sheet(labels).rows
-    if len(rows[0]) != 1:
-        raise InputError(f"{labels} must have one column, of labels; it has {len(rows[0])}")
-    has_header = len(rows) == x[1] + 1 and not rows[0][0].isdecimal()
-    cells = [int(cell) if cell.isdecimal() else cell for (cell,) in rows[has_header:]]
+    cells = labels_in_order(labels, x[1])
     return _pair(x, (cells[:limit], len(cells)))
 
 
@@ -108,7 +105,7 @@ def _first_rows(file: IO[bytes], path: Path, limit: int | None) -> tuple[Any, in
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except InputError:
+    except (InputError, MemoryError):
         raise
-    except (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+    except Exception as error:  # a damaged header is parsed as Python, and may fail in any way
         raise InputError(f"{path} cannot be read: {error}") from error

@@ -1,6 +1,5 @@
 """Which class each image file is of: by its folder, or by a CSV file."""
 
-import re
 from collections import defaultdict
 from pathlib import PurePosixPath
 from typing import Any
@@ -9,10 +8,8 @@ from brinkline.core.errors import InputError
 from brinkline.core.findings import Finding
 from brinkline.inputs.class_names import ClassNames, declared_names, folded
 from brinkline.inputs.images.files import is_image
+from brinkline.inputs.label_cells import HEADINGS, check_one_kind, whole_number
 from brinkline.inputs.tables.sheets import Sheet, plain_name
-
-_LABEL_HEADINGS = ("label", "labels", "class", "y", "target", "category", "class id", "class name")
-_NUMBER = re.compile(r"[-+]?\d{1,9}([.,]\d*)?(e[-+]?0?\d)?", re.IGNORECASE)
 
 
 def labels_in_sheet(
@@ -28,7 +25,7 @@ def labels_in_sheet(
     others = [
         column for column in columns if column != file and (headings[column] or not has_header)
     ]
-    wanted = _LABEL_HEADINGS if heading is None else (plain_name(heading),)
+    wanted = HEADINGS if heading is None else (plain_name(heading),)
     named = [column for name in wanted for column in others if headings[column] == name]
     if not named and (heading is not None or len(others) != 1):
         raise InputError(
@@ -45,22 +42,12 @@ def labels_in_sheet(
             raise InputError(f"{where} gives no label for {row[file]}")
         if labels.setdefault(found[0], row[label]) != row[label]:
             raise InputError(f"{where} gives {row[file]} a second, different label")
-    words = [name for name, text in labels.items() if _whole_number(text) is None]
-    if 0 < len(words) < len(labels) / 2:
-        raise InputError(
-            f"the labels in {sheet.path} are class indices, but that of {words[0]} is "
-            f"{labels[words[0]]!r}"
-        )
+    check_one_kind(list(labels.values()), sheet.path, list(labels).__getitem__)
     message = f"The labels were read from {sheet.path.name}."
     if unlisted := len(images) - len(labels):
         message += f" It does not list {unlisted} of the images, which were left out."
     findings.append(Finding("input", message))
     return labels
-
-
-def _whole_number(text: str) -> int | None:
-    number = float(text.replace(",", ".")) if _NUMBER.fullmatch(text) else 0.5
-    return int(number) if number.is_integer() else None
 
 
 class _Files:
@@ -95,7 +82,7 @@ def number_classes(
     names = declared_names(network)
     known = ClassNames(names or (), getattr(network, "class_codes", ()))
     matched = [label for label in labels if known.matches(label)]
-    numbers = {label: number for label in labels if (number := _whole_number(label)) is not None}
+    numbers = {label: number for label in labels if (number := whole_number(label)) is not None}
     if len(matched) < len(labels) == len(numbers):
         return numbers, names
     if names and (matched or len(labels) != len(names)):

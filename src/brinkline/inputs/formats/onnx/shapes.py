@@ -88,7 +88,7 @@ def _depth_to_space(x: Tensor, blocksize: int, mode: str = "DCR") -> Tensor:
 
 
 def _space_to_depth(x: Tensor, blocksize: int) -> Tensor:
-    blocks = F.pixel_unshuffle(x, blocksize).unflatten(1, (-1, blocksize**2))
+    blocks: Tensor = F.pixel_unshuffle(x, blocksize).unflatten(1, (-1, blocksize**2))
     return blocks.transpose(1, 2).flatten(1, 2)
 
 
