@@ -42,7 +42,7 @@ __all__ = ["Common", "Setting", "open_setting"]
 # Rows are attacked a part at a time, so that working memory does not grow with the data. A part is
 # also what a journal keeps and a worker claims, so a dearer model gets smaller ones.
 _PART_VALUES, _PART_ROWS = 1 << 21, (8, 1024)
-_PART_BATCHES, _FEWEST_FOR_A_RACE = 2, 64
+_PART_BATCHES, _ROWS_FOR_ANOTHER_BATCH, _FEWEST_FOR_A_RACE = 2, 32, 64
 _BLIND_PARTS = 8
 _GPU_FACTOR = 16
 _VOTES = 32
@@ -201,7 +201,9 @@ def _count_parts(rows: int, surrogate: Model, row: Tensor, knows_batch_size: boo
     if not surrogate.differentiable:  # nothing tells what a pass costs
         return max(parts, min(rows // (2 * _FEWEST_FOR_A_RACE), _BLIND_PARTS))
     batch = surrogate.meter.batch_size if knows_batch_size else fitting_batch_size(surrogate, row)
-    return max(parts, _in_pairs(rows // max(_PART_BATCHES * batch, _FEWEST_FOR_A_RACE)))
+    # A race's fixed cost shows on a small model, which has large batches.
+    batches = max(_PART_BATCHES, batch // _ROWS_FOR_ANOTHER_BATCH)
+    return max(parts, _in_pairs(rows // max(batches * batch, _FEWEST_FOR_A_RACE)))
 
 
 def _in_pairs(parts: int) -> int:
