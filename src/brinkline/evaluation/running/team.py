@@ -128,7 +128,7 @@ class Team:
                 if not part.finished:
                     return
                 messages.put(self.store, f"part {index}", part.to_bytes())
-                self.store.append("sent", f" {index}")
+                self.store.append("sent", f" {index}")  # type: ignore[attr-defined]
 
     def await_result(self) -> bytes:
         """A worker stays to the end: torchrun gives up on a machine that outlasts the others."""

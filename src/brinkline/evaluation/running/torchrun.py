@@ -14,6 +14,8 @@ from brinkline.evaluation.running.team import Team
 if TYPE_CHECKING:
     from torch.distributed import Store
 
+_PATIENCE = 30 * 60  # seconds, as for a process group
+
 
 def join(all_return: bool) -> Team:
     """Every rank must call this. With `all_return`, each of them will get the result."""
@@ -44,7 +46,7 @@ def _open_call(store: "Store", workers: int) -> int:
     count of restarts cannot tell those apart: each machine counts only its own failures.
     """
     number, answered = store.add("calls", 1), 0
-    give_up = time.monotonic() + store.timeout.total_seconds()
+    give_up = time.monotonic() + _PATIENCE
     while store.add(f"joined {number}", 0) < workers:
         if time.monotonic() > give_up:
             raise InputError("some ranks never made this call; with devices='torchrun' all must")
