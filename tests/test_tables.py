@@ -209,3 +209,14 @@ def test_categories_are_found_wherever_the_encoder_is(name):
     assert found.details["categories"] == {"town": ["Bern", "Chur", "Sion"]}
     changed = x[:8].assign(age=found.adversarial[:, 0].numpy())
     assert found.success.tolist() == (model.predict(changed) != y[:8]).tolist()
+
+
+@pytest.mark.parametrize("column", ["kind", "size", "label"])
+def test_a_gap_in_a_nullable_column_is_named(column):
+    table = pd.DataFrame({"kind": [*"abab"], "size": [1, 2, 3, 4], "label": [*"nnyy"]})
+    encoder = make_column_transformer((OneHotEncoder(), ["kind"]), remainder="passthrough")
+    model = make_pipeline(encoder, LogisticRegression()).fit(table.iloc[:, :2], table["label"])
+    table = table.convert_dtypes()
+    table.loc[2, column] = pd.NA
+    with pytest.raises(bl.InputError, match=f"column '{column}' in row 2 holds"):
+        bl.evaluate(model, table, eps=1)

@@ -1,5 +1,6 @@
 """A scikit-learn model's labels, which may be text or any numbers, to class indices."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,21 +19,32 @@ def own_indices(network: Any, labels: Any, noun: str) -> Any:
     values = labels.detach().cpu().numpy() if isinstance(labels, Tensor) else np.asarray(labels)
     if values.ndim > 1 and values.shape[1] > 1:
         return labels
-    given, known = values.ravel().tolist(), classes.tolist()
-    places = {one: find_label(one, known) for one in set(given)}
-    for row, one in enumerate(given):
-        if places.get(one) is None:
-            where = f" of row {row}" if values.ndim else ""
-            raise InputError(
-                f"the {noun}{where} is {one!r}, and the model's classes are "
-                + listed([repr(each) for each in known])
-            )
-    return np.array([places[one] for one in given], dtype=np.int64).reshape(values.shape)
+
+    def where(row: int) -> str:
+        return f"the {noun} of row {row} is" if values.ndim else f"the {noun} is"
+
+    found = places_of(values.ravel().tolist(), classes.tolist(), "classes", where)
+    return found.reshape(values.shape)
+
+
+def places_of(
+    labels: list[Any], known: list[Any], noun: str, where: Callable[[int], str]
+) -> np.ndarray:
+    """Each label's place in `known`. `where` begins the error for a row that has none."""
+    places = {one: find_label(one, known) for one in set(labels)}
+    found = [places[one] for one in labels]
+    if None in found:
+        row = found.index(None)
+        raise InputError(
+            f"{where(row)} {labels[row]!r}, and the model's {noun} are "
+            + listed([repr(one) for one in known])
+        )
+    return np.array(found, dtype=np.int64)
 
 
 def find_label(label: Any, known: list[Any]) -> int | None:
     """By value, else by number (3.0 for "3"), else by name in any letter case."""
-    if label in known:
+    if str(label) != "<NA>" and label in known:  # pandas' gap cannot be compared
         return known.index(label)
     number = _as_number(label)
     found = [place for place, one in enumerate(known) if _as_number(one) == number]

@@ -11,7 +11,7 @@ import numpy as np
 
 from brinkline.core.errors import InputError
 from brinkline.core.findings import Finding
-from brinkline.inputs.estimators.labels import find_label, own_indices
+from brinkline.inputs.estimators.labels import find_label, own_indices, places_of
 from brinkline.inputs.tables.cells import decimal_mark, is_number, read_numbers
 from brinkline.inputs.tables.columns import Columns, find_name, is_text, listed, no_such_column
 from brinkline.inputs.tables.frames import LABEL_NAMES, Frame, frame_of, is_frame, read_frame
@@ -144,14 +144,7 @@ class _Reader:
 
     def _codes(self, column: int, known: list[Any], noun: str = "categories") -> np.ndarray:
         cells = np.asarray(self.frame.columns[column]).tolist()
-        places = {cell: find_label(cell, known) for cell in set(cells)}
-        for row, cell in enumerate(cells):
-            if places[cell] is None:
-                raise InputError(
-                    f"{self.frame.place(column, row)} holds {cell!r}, and the model's {noun} are "
-                    + listed([repr(one) for one in known])
-                )
-        return np.array([places[cell] for cell in cells])
+        return places_of(cells, known, noun, lambda row: f"{self.frame.place(column, row)} holds")
 
     def labels(self, cells: Any, column: int | None) -> tuple[Any, list[str] | None]:
         """`column` is None for labels that were given beside the table."""

@@ -54,8 +54,8 @@ class Program:
         given = objective, scipy.optimize.Bounds(low, high), self._sums(np.maximum(-low, high))
         # Fractions are several times quicker, and seldom allow what whole numbers do not.
         relaxed = _call_solver(*given, np.zeros_like(whole), deadline, best)
-        values = relaxed.values
-        if values is None or (abs(values - values.round()) * whole < 1e-9).all():
+        values = np.zeros(self.width) if relaxed.values is None else relaxed.values
+        if relaxed.bound > -math.inf and (abs(values - values.round()) * whole < 1e-9).all():
             return relaxed
         return _call_solver(*given, whole, deadline, best)
 
