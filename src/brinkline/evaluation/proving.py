@@ -63,6 +63,8 @@ class Prover:
         assert self.verifier
         with judge.stage("proofs"):
             progress = self.verifier.bound(judge)
+            if between is not None:
+                self.verifier.finish_near_misses(judge, progress)
         if between is not None:
             between((progress.method <= Method.NONE) & ~judge.success)
         with judge.stage("proofs"):

@@ -2,7 +2,7 @@
 
 import math
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -79,11 +79,18 @@ class Verifier:
                 for is_wide in (needed > _WIDE_MISS).tolist():
                     misses = misses + 1 if is_wide else 0
 
+    def finish_near_misses(self, judge: Judge, progress: Progress) -> None:
+        """If only such rows are open, this is quicker than an attack. It does not branch."""
+        is_open = (progress.method <= Method.NONE) & ~judge.success
+        if (progress.needed[is_open] <= _WIDE_MISS).all():
+            plan = replace(self.plan, strongest=min(self.plan.strongest, Method.CUTS), patience=1)
+            Verifier(self.network, plan).refine(judge, progress)
+
     def refine(self, judge: Judge, progress: Progress) -> None:
         """The dearer methods, on the rows that are nearest to a proof first."""
         plan, problem, failures = self.plan, judge.problem, 0
         order = progress.needed.argsort(stable=True)
-        hopeful = (progress.needed[order] < 1) & ~judge.success[order]
+        hopeful = ((progress.needed < 1) & (progress.method <= Method.NONE) & ~judge.success)[order]
         work_left = plan.work + plan.mean_work * len(problem)
         for row in _batches(order[hopeful], 1) if plan.strongest >= Method.SLOPES else ():
             if failures >= plan.patience or work_left <= 0:
@@ -95,6 +102,7 @@ class Verifier:
                 margins, bounds = self.by_crown(part, problem.model.scores(part.x), budget)
                 method = Refiner(judge, row, bounds, plan.strongest).prove(margins)
             progress.method[row], work_left = method, work_left - budget.used
+            progress.seconds[row] += budget.elapsed
             failures = 0 if method > Method.NONE else failures + 1
 
     def by_intervals(self, part: Problem, scores: Tensor) -> tuple[Margins, Bounds]:

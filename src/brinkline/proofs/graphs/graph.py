@@ -127,13 +127,8 @@ class Graph:
 
     def contents(self) -> list[object]:
         """Every tensor and setting that makes it the function that it is."""
-        return [
-            getattr(part, each.name)
-            for node in self.nodes
-            for part in (node, *node.maps)
-            for each in fields(part)
-            if each.name != "maps"
-        ]
+        parts: list[Node | Map] = [*self.nodes, *(m for node in self.nodes for m in node.maps)]
+        return [getattr(part, f.name) for part in parts for f in fields(part) if f.name != "maps"]
 
     def values(self, x: Tensor) -> list[Tensor]:
         """Every node's values on some rows, flat and in float64."""

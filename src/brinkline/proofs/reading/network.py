@@ -86,7 +86,7 @@ def _trace(classifier: Classifier, reader: Reader, row: Tensor, meter: Meter, ro
         tracer.is_open = False
     if tracer.refusal:
         raise tracer.refusal
-    builder, heads = tracer.builder, []
+    builder, heads = tracer.builder, list[Callable[[Tensor], Tensor]]()
     value = builder.operand(output.labels) if isinstance(output, Traced) else None
     if not isinstance(value, Value):
         raise Unprovable("the model's output is not computed from its input by torch")

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from brinkline.core.rows import indices
 from brinkline.proofs.budget import Spent
-from brinkline.proofs.refining.climbing import Climber, Pace
+from brinkline.proofs.refining.climbing import SOFTNESS, Climber, Pace
 from brinkline.proofs.refining.dual import Bound, Domains, Relaxation
 from brinkline.proofs.refining.leaves import Refute, solve_leaf
 from brinkline.proofs.refining.reduced import Objective
@@ -79,7 +79,7 @@ class Branching:
 
     def _choose(self, bound: Bound) -> Tensor:
         """Of the ReLUs whose relaxation costs the bound most, the one whose halves start best."""
-        point, of = bound.point(0.2), bound.relaxation
+        point, of = bound.point(SOFTNESS), bound.relaxation
         excess = point.variables[of.problem.inputs :] - point.inputs.relu()
         tie_break = 1e-3 * bound.weights[of.problem.inputs :].abs() * of.above_offset
         cost = _only_open(tie_break - bound.falling * excess, of.open)

@@ -10,7 +10,7 @@ from brinkline.proofs.refining.cuts import Cuts, Planes
 from brinkline.proofs.refining.dual import MULTIPLIER, Bound, Domains, Relaxation
 from brinkline.proofs.refining.reduced import Objective, Reduced
 
-_SOFTNESS = 0.2
+SOFTNESS = 0.2
 # In products: a step's fixed cost for each layer, and its cost for each entry, variable and cut.
 _PER_LAYER, _PER_ENTRY, _PER_VARIABLE, _PER_SHARE = 3e6, 4, 100, 100
 
@@ -67,7 +67,7 @@ class Climber:
             if (bound.value > enough).all():
                 break
             left = 1 - step / pace.steps
-            point = bound.point(_SOFTNESS * left)
+            point = bound.point(SOFTNESS * left)
             free.rise(bound.gradient(point), pace.rate * left, scale)
             domains.free.clamp_min_(0)[:MULTIPLIER].clamp_max_(1)
             if pace.share_rate and planes:
