@@ -12,8 +12,12 @@ from optima import smallest_change, smallest_change_to
 from torch import nn
 
 import brinkline as bl
+from brinkline.attacks.first_look import first_look
 from brinkline.attacks.jsma import best_pair
 from brinkline.attacks.lbfgs import _newton_step
+from brinkline.attacks.screening import within_reach
+from brinkline.core.judge import Judge
+from brinkline.evaluation.preparing.setting import open_setting
 from brinkline.search.bracket import SecantBracket
 
 MODEL, TWO_CLASSES = linear_model(), linear_model(classes=2)
@@ -235,21 +239,46 @@ def test_screening_keeps_rows_whose_gradient_turns():
     assert bl.attack(turning, (torch.tensor([[0, 0.5]]), [0]), "bim", eps=0.1).success.all()
 
 
+def rippled(jump):
+    """Its gradients turn, so screening rules out no row. They also miss a jump at x = 0.5."""
+    inner, outer = linear_model(classes=32, seed=1), linear_model(32, classes=2)
+    return lambda x: outer(inner(x).sin()) + jump(x[:, :2].detach())
+
+
+@pytest.mark.parametrize("method", ["bim", "pgd"])
+@pytest.mark.parametrize("can_jump", [False, True])
+def test_hopeless_rows_end_early_unless_margins_jump(method, can_jump):
+    model = rippled(lambda x: 2000 * (x.round() if can_jump else torch.tensor([1, 0])))
+    data = rows_for(model, 200, shape=[24])
+    fast, full = (
+        bl.attack(model, data, method, eps=0.15, steps=20, screen=screen)
+        for screen in (True, False)
+    )
+    assert torch.equal(fast.adversarial, full.adversarial)
+    assert full.success.any() == can_jump
+    assert can_jump or fast.cost.passes < 0.7 * full.cost.passes
+
+
 def test_screening_stops_where_a_few_rows_show_that_it_rules_none_out():
-    def rippled(x):
+    def model(x):
         return TWO_CLASSES((x - 0.5).mul(300).sin() / 300) + torch.tensor([100, 0])
 
     data = (rows_for(TWO_CLASSES, 200)[0], torch.zeros(200))
-    fast, full = (bl.attack(rippled, data, "bim", eps=0.01, screen=s) for s in (True, False))
-    assert fast.cost.passes < 1.02 * full.cost.passes
+    with open_setting(model, data, "linf", 0.01) as setting:
+        problem = setting.whole
+        look = first_look(Judge(problem))
+        before = problem.surrogate.meter.backward
+        assert len(within_reach(problem, look, steps=10)) == 200
+        assert problem.surrogate.meter.backward - before == 16
 
 
-def test_screening_keeps_a_row_whose_unit_wakes_at_the_edge_of_the_ball():
+@pytest.mark.parametrize("options", [{}, {"steps": 100, "step_size": 0.001}])
+def test_a_row_whose_unit_wakes_at_the_edge_of_the_ball_is_not_given_up(options):
     def waking(x):
         rival = 1e-3 * x[:, 0] + 1000 * (x[:, 0] - 0.095).relu()
         return torch.stack([torch.ones_like(rival), rival], 1)
 
-    assert bl.attack(waking, (torch.zeros(1, 2), [0]), "bim", eps=0.1).success.all()
+    assert bl.attack(waking, (torch.zeros(1, 2), [0]), "bim", eps=0.1, **options).success.all()
 
 
 @pytest.mark.parametrize("method", ["deepfool", "fgsm-min", "bim-min", "fmn", "jsma", "cw-l2"])

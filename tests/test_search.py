@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from models import linear_model, rows_for, small_cnn
 from torch import nn
 
-from brinkline.attacks.pgd import ProjectedGradient
+from brinkline.attacks.projected import ProjectedGradient
 from brinkline.core import randomness
 from brinkline.core.judge import Judge
 from brinkline.core.model import Meter, Model

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from brinkline.attacks.first_look import first_look, with_distances
-from brinkline.attacks.pgd import step_share
+from brinkline.attacks.projected import step_share
 from brinkline.core.goal import rounding_noise
 from brinkline.core.judge import Judge
 from brinkline.core.rows import indices, per_row

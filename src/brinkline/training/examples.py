@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from brinkline.attacks.pgd import ProjectedGradient, training_examples
+from brinkline.attacks.projected import ProjectedGradient, training_examples
 from brinkline.core.norms import LINF
 from brinkline.core.rows import per_row
 from brinkline.core.threat import Threat

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from brinkline.adapt.eot import mean_logits, with_fixed_draws
-from brinkline.attacks.pgd import ProjectedGradient
+from brinkline.attacks.projected import ProjectedGradient
 from brinkline.attacks.square import SQUARE_RULES
 from brinkline.core import randomness
 from brinkline.core.judge import Judge
