@@ -7,6 +7,7 @@ they measure only what it still lacks.
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -30,6 +31,7 @@ _SATURATION = 1.5  # in Linf, an average value of a direction is this many times
 _BEYOND_BOX = 2  # how far a direction may point out of the box, in spreads of the probes
 _RANDOM_SHARE = 0.7  # of the probes; half may be what noise alone fools, which tells nothing
 _CHECK_EVERY = 4
+_DRAWN_VALUES, _DRAWN_ROUNDS = 1 << 17, 8
 FEW_VALUES = 100  # below this, a probe is often better than the direction it came from
 
 
@@ -62,7 +64,7 @@ def evolve(
     checks = oracle.stops_early / _CHECK_EVERY
     rounds = int((spare - _LAST_STEPS) / (_PROBES + checks))
     places = torch.arange(len(rows), device=rows.device)
-    for turn in range(rounds):
+    for turn, noise in enumerate(_noises(oracle, rounds)):
         is_open = oracle.spare()[walk.row] >= _PROBES + _LAST_STEPS + held
         if not is_open.all():
             _finish(oracle, walk.take(indices(~is_open)))
@@ -73,7 +75,7 @@ def evolve(
         progress, root = turn / rounds, math.sqrt(oracle.free_values)
         rate = _RATE / math.sqrt(turn * _PROBES + _START_WORTH) * (1 - _COOLING * progress)
         rate = _FINE[0] * (_FINE[1] / _FINE[0]) ** progress / root if is_fine else rate
-        _turn(oracle, walk, min(rate, _FASTEST / root), progress)
+        _turn(oracle, walk, noise, min(rate, _FASTEST / root))
         if oracle.stops_early and turn % _CHECK_EVERY == _CHECK_EVERY - 1:
             radius = torch.full_like(walk.distance, oracle.radius)
             oracle.fools(walk.row, farthest(oracle, walk.row, walk.direction, radius))
@@ -82,11 +84,18 @@ def evolve(
     return ends
 
 
-def _turn(oracle: Oracle, walk: _Walk, rate: float, progress: float) -> None:
+def _noises(oracle: Oracle, rounds: int) -> Iterator[Tensor]:
+    """Each round's probes. Small ones are drawn for several rounds at once, which is cheaper."""
+    together = min(max(_DRAWN_VALUES // (_PROBES * oracle.origin.shape[1]), 1), _DRAWN_ROUNDS)
+    for turn in range(0, rounds, together):
+        count = min(together, rounds - turn)
+        cycles = _CYCLES[0] * (_CYCLES[1] / _CYCLES[0]) ** ((turn + count // 2) / rounds)
+        yield from directions.smooth(oracle, count * _PROBES, cycles).split(_PROBES)
+
+
+def _turn(oracle: Oracle, walk: _Walk, noise: Tensor, rate: float) -> None:
     root = math.sqrt(oracle.free_values)
     spread = min(_WIDEST, rate * root)
-    cycles = _CYCLES[0] * (_CYCLES[1] / _CYCLES[0]) ** progress
-    noise = directions.smooth(oracle, _PROBES, cycles)
     along = walk.direction @ noise.T
     margins = torch.empty_like(along)
     keep = oracle.free_values < FEW_VALUES and not oracle.is_random

@@ -16,7 +16,7 @@ from brinkline.core.rows import Rows, indices
 from brinkline.search.batches import leading_classes
 
 _CLASSES = 4
-_SHARE = 0.6  # of the budget, at most
+_SHARE = 0.8  # of the budget, at most
 _FIRST_ROUND, _SHORTEST_ROUND, _GROWTH = 32, 8, 0.6
 _WHITE_PROBES, _MOST_AT_ONCE = 8, 64
 # The share of a foretold gain that may be in error: to go on, and to rule a row out.
