@@ -59,7 +59,9 @@ class _Change:
 
     direction: Tensor  # flat, of length 1
     size: float
-    shape: torch.Size
+    # The tensor's extent in that direction, with its history. Passing the direction to `grad`
+    # instead would make torch import sympy, which takes longer than a small evaluation.
+    along: Tensor
     edge: GradientEdge
     was_cut: bool
     both: Tensor | None  # both batches' values, if they are flat rows and so may be scores
@@ -172,7 +174,7 @@ def _compare(
         changes[place] = _Change(
             direction,
             size,
-            tensor.shape,
+            along=(tensor * direction.view_as(tensor)).sum(),
             edge=get_gradient_edge(tensor),
             was_cut=was_cut,
             both=torch.cat([values, other]) if values.shape[:-1] == x.shape[:1] else None,
@@ -210,9 +212,8 @@ def _examine(change: _Change, source: _Change, cosine: float) -> Symptom | None:
     """None if the derivative between two tensors agrees with their changes."""
 
     def pull() -> Tensor | None:
-        along = change.direction.view(change.shape)
         return torch.autograd.grad(
-            [change.edge], [source.edge], [along], retain_graph=True, allow_unused=True
+            change.along, [source.edge], retain_graph=True, allow_unused=True
         )[0]
 
     try:
