@@ -18,6 +18,7 @@ from brinkline.cli.options import (
     OUTPUT,
     takes,
 )
+from brinkline.cli.progress import showing_rows
 from brinkline.cli.reading import best_device
 from brinkline.cli.running import typed_command
 from brinkline.cli.streams import output_on_stderr, print_json
@@ -40,7 +41,6 @@ def compare(
 
     The differences are paired, and have intervals.
     """
-    from brinkline.cli.progress import showing_rows
     from brinkline.report.comparison import comparison_json, comparison_summary
 
     if data is None and _is_data(entries[-1]):

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import typer
 
 from brinkline.cli import gate
+from brinkline.cli.progress import showing_rows
 from brinkline.cli.reading import best_device, in_team
 from brinkline.cli.streams import output_on_stderr, print_json
 
@@ -27,8 +28,6 @@ def run_and_report(call: Callable[..., R], /, *arguments: Any, **keywords: Any) 
     """`keywords` go to `call`, but for the command line's own `json` and `fail_under`."""
     json, fail_under = keywords.pop("json", False), keywords.pop("fail_under", None)
     with output_on_stderr() if json else nullcontext():
-        from brinkline.cli.progress import showing_rows
-
         with showing_rows() as progress:
             keywords = in_team(best_device(keywords)) | {"command": typed_command.get(None)}
             result = call(*arguments, progress=progress, **keywords)

@@ -76,7 +76,7 @@ class Photos:
         distance = fields["distance"].masked_fill(~fields["attacked"], torch.inf)
         saved = solved.column("saved", torch.full_like(distance, torch.inf))
         rows = indices(saved.isfinite())
-        images = solved.images([self.names[row] for row in rows.tolist()])
+        images = solved.examples.images([self.names[row] for row in rows.tolist()])
         message = f"PNG files that fool the model when read back: {len(rows):,}, under images/."
         if (saved[rows] > distance[rows] * 1.001).any():
             message += f" Rounded to 8 bits, their mean change is {saved[rows].mean():.4g}."

@@ -2,8 +2,6 @@
 
 import operator
 import time
-from collections.abc import Collection, Mapping
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,12 +11,10 @@ from brinkline.core.findings import Finding
 from brinkline.core.judge import NO_ANSWER
 from brinkline.core.rows import indices, spread
 from brinkline.evaluation.preparing.setting import Setting
+from brinkline.evaluation.running.examples import Examples
 from brinkline.evaluation.running.journal import Journal
 from brinkline.evaluation.running.parts import Part
-from brinkline.evaluation.storing import image_files
 from brinkline.evaluation.storing.record import Cost, nan_findings, spent_on
-from brinkline.evaluation.storing.row_file import RowFile
-from brinkline.evaluation.storing.writing import writing_to
 from brinkline.inputs import mislabelling
 
 _SHOWN_ROWS, _SHOWN_VALUES = 24, 1 << 22
@@ -30,18 +26,14 @@ class Solved:
     ) -> None:
         self.setting, self.details, self.count, self.journal = setting, details, count, journal
         self._set_up = spent_on(setting.whole.model.meter)
-        self._row = setting.layout.restore(torch.empty_like(setting.whole.x[:1]))[0]
-        rows, self.parts = len(setting.whole), dict[int, Part]()
-        self._file = RowFile(None, self._row, rows) if setting.is_streamed and not journal else None
-        if journal is not None:
-            self._file = RowFile(journal.examples, self._row, rows)
-            reached = self._file.rows_reached()  # a copy of the folder may have been cut short
-            kept = journal.finished_parts().items()
-            self.parts = {i: part for i, part in kept if setting.rows_of(i, count)[-1] < reached}
+        self.examples = Examples(setting, journal)
+        self.parts = {
+            index: part
+            for index, part in (journal.finished_parts() if journal else {}).items()
+            # A copy of the folder may have been cut short.
+            if self._rows(index)[-1] < self.examples.rows_reached
+        }
         self._resumed = list(self.parts.values())
-        self._held = None if setting.is_streamed else self._row.new_empty(rows, *self._row.shape)
-        if self._held is not None and self._file is not None and self._resumed:
-            self._held.copy_(self._file.mapped())
         self._report()
 
     def open_parts(self) -> list[int]:
@@ -58,8 +50,7 @@ class Solved:
             forward, backward, nans = map(operator.add, held.spent, part.spent)
             part.spent = forward, backward, nans
         assert part.examples is not None
-        self._write(index, part.examples)
-        self._keep_images(part.images)
+        self.examples.add(int(self._rows(index)[0]), part.examples, part.images)
         part.examples, part.images = None, {}
         if self.journal is not None and part.finished:
             self.journal.add(index, part)
@@ -71,7 +62,7 @@ class Solved:
         whole = default.clone()
         for index, part in self.parts.items():
             if name in part.columns:
-                whole[self.setting.rows_of(index, self.count)] = part.columns[name].to(whole)
+                whole[self._rows(index)] = part.columns[name].to(whole)
         return whole
 
     def presumed_right(self) -> Tensor:
@@ -100,20 +91,21 @@ class Solved:
         """The fields that every kind of result has."""
         setting, label = self.setting, self.setting.whole.goal.label
         parts = [self.parts[index] for index in sorted(self.parts)]
-        distance = self.column("distance", self._row.new_full(label.shape, torch.inf))
+        distance = self.column("distance", self.examples.row.new_full(label.shape, torch.inf))
         attacked = self._attacked()
         forward, backward, nans = map(
             sum, zip(self._set_up, *(p.spent for p in parts), strict=True)
         )
         seconds = time.perf_counter() - setting.started + sum(p.seconds for p in self._resumed)
         findings = [*setting.findings, *self.findings()]
+        unreached = set(range(self.count)) - self.parts.keys()
         shown = self._rows_to_show(distance)
         clean_answer = self._answers("clean_answer")
         if not any(finding.kind == mislabelling.KIND for finding in findings):
             classes, reject = setting.logits.reader.classes, setting.options.get("reject")
             findings += mislabelling.near_chance(clean_answer, label, classes, reject)
         return {
-            "adversarial": self.examples(),
+            "adversarial": self.examples.whole(map(self._rows, unreached)),
             "distance": distance,
             "labels": label.clone(),
             "findings": [*findings, *nan_findings(nans), *self._progress(attacked)],
@@ -123,51 +115,18 @@ class Solved:
             "clean_answer": clean_answer,
             "answer": self._answers("answer"),
             "shown_rows": shown,
-            "shown_clean": setting.layout.restore(setting.part(shown).x.cpu()),
+            "shown_clean": self.examples.clean(shown),
         }
 
-    def _write(self, index: int, examples: Tensor) -> None:
-        first = int(self.setting.rows_of(index, self.count)[0])
-        if self._held is not None:
-            self._held[first : first + len(examples)] = examples
-        if self._file is not None:
-            self._file.write(first, examples)
-
-    def examples(self) -> Tensor:
-        setting = self.setting
-        if self._held is None:
-            assert self._file is not None
-            return self._file.mapped()
-        for index in set(range(self.count)) - self.parts.keys():
-            rows = setting.rows_of(index, self.count)
-            self._held[rows] = setting.layout.restore(setting.part(rows).x.cpu())
-        return self._held
-
-    def images(self, names: Collection[str]) -> Mapping[str, bytes]:
-        """Those of the files that the work returned."""
-        if self.journal is None:
-            return self._spool.images(names)
-        return image_files.saved_images(self.journal.folder, names)
-
-    def _keep_images(self, images: Mapping[str, bytes]) -> None:
-        if self.journal is not None:
-            with writing_to(self.journal.folder):
-                image_files.stage(self.journal.folder, images)
-        elif images:
-            self._spool.add(images)
-
-    @cached_property
-    def _spool(self) -> image_files.Spool:
-        return image_files.Spool()
+    def _rows(self, index: int) -> Tensor:
+        return self.setting.rows_of(index, self.count)
 
     def _rows_to_show(self, distance: Tensor) -> Tensor:
         """Rows with an example, from all over the data; failing those, any. A table keeps all."""
         rows = indices((distance > 0) & distance.isfinite())
         rows = rows if len(rows) else torch.arange(len(distance))
-        most = min(
-            len(rows) if self._row.ndim == 1 else _SHOWN_ROWS,
-            max(1, _SHOWN_VALUES // self._row.numel()),
-        )
+        row = self.examples.row
+        most = min(len(rows) if row.ndim == 1 else _SHOWN_ROWS, _SHOWN_VALUES // row.numel() or 1)
         return spread(rows, most)
 
     def _progress(self, attacked: Tensor) -> list[Finding]:

@@ -36,6 +36,12 @@ class RowFile:
         with self._opened() as file:
             return file.seek(0, os.SEEK_END) // self._row.nbytes
 
+    def read_into(self, rows: Tensor) -> None:
+        """As far as the file goes."""
+        with self._opened() as file:
+            file.seek(0)
+            file.readinto(rows.numpy().data)  # type: ignore[attr-defined]
+
     def mapped(self) -> Tensor:
         """Takes memory only where it is used. Rows that were never written hold zeros."""
         with self._opened() as file:
