@@ -136,6 +136,15 @@ def test_other_rows_or_threats_are_refused_before_any_attack(change, cause):
     assert not started
 
 
+def test_a_result_on_8_bit_images_is_not_set_beside_a_continuous_one():
+    data, kinds = ((255 * X).byte(), Y), ("8bit", "continuous", None)
+    real, *continuous = (bl.evaluate(MODEL, data, eps=0, prove=False, pixels=p) for p in kinds)
+
+    assert bl.compare(continuous).difference("Result #2").value == 0
+    with pytest.raises(bl.InputError, match="differ in pixels"):
+        bl.compare([real, continuous[0]])
+
+
 def test_bad_requests_name_their_cause():
     stored, aimed = (
         bl.evaluate(MODEL, (X, Y), eps=0.01, prove=False, targets=t) for t in (None, 0)

@@ -143,6 +143,31 @@ def test_the_white_box_curve_holds_at_every_threshold(form):
     assert len(set(attacked)) > 4
 
 
+def test_the_curve_starts_at_the_share_of_rows_that_can_be_fooled_at_all():
+    model = linear_model(classes=10)
+    x, y = rows_for(model, 60)
+    timid = Wrapped(model, after=lambda z: z / 4)
+
+    result = bl.risk(timid, (x, y), eps=0.04, threshold=0.9)
+
+    assert result.adversarial_risk == 0
+    assert torch.equal(~result.right, truly_broken(model, x, y, "linf", 0.04))
+
+
+@pytest.mark.parametrize("options", [{}, {"method": "pgd"}])
+def test_a_time_limit_gives_an_unfinished_result_that_the_same_call_finishes(tmp_path, options):
+    def call(**limit):
+        return bl.risk(Detected(), (X, Y), eps=0.06, out=tmp_path, **options, **limit)
+
+    cut = call(time_limit=1e-9)
+
+    answers = Detected()(X).argmax(1)
+    assert (cut.finished, cut.trustworthy) == (False, False)
+    assert torch.equal(cut.accepted & ~cut.right, (answers != Y) & (answers != 5))
+    assert call().figures() == bl.risk(Detected(), (X, Y), eps=0.06, **options).figures()
+    assert bl.load(tmp_path).finished
+
+
 def test_black_box_counts_only_changes_that_fooled_the_source(tmp_path):
     found = bl.attack(SOURCE, (X, Y), "fgsm", eps=0.1)
     found.save(tmp_path)
@@ -193,7 +218,6 @@ def test_bad_requests_name_their_cause():
     for model, options, cause in [
         (MODEL, {}, "needs a radius"),
         (MODEL, {"eps": 0.1, "threshold": 50}, "a probability"),
-        (MODEL, {"eps": 0.1, "time_limit": 5}, "no time limit"),
         (MODEL, {"eps": 0.1, "steps": 5}, "unknown option 'steps'"),
         (MODEL, {"eps": 0.1, "protocol": "gray"}, "needs a source"),
         (MODEL, {"eps": 0.1, "protocol": "white", "source": SOURCE}, "no source"),

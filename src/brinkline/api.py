@@ -12,8 +12,8 @@ from brinkline.evaluation.compare import Comparison, compare
 from brinkline.evaluation.distance import distance
 from brinkline.evaluation.evaluate import evaluate
 from brinkline.evaluation.named import attack
-from brinkline.evaluation.rejecting.risk import risk
 from brinkline.evaluation.results import Distances, Found, Proofs, Radii, Result, Risk, load
+from brinkline.evaluation.risk import risk
 from brinkline.evaluation.smoothed import certify_smoothed, predict_smoothed
 from brinkline.evaluation.storing.record import VERSION
 from brinkline.evaluation.warning_signs import warning_signs

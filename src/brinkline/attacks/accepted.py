@@ -16,10 +16,9 @@ from brinkline.attacks.descent import Descent
 from brinkline.core.judge import Judge
 from brinkline.core.model import Model
 from brinkline.core.norms import EUCLIDEAN, dot
-from brinkline.core.problem import Problem
 from brinkline.core.rows import per_row
 from brinkline.search.batches import leading_classes
-from brinkline.search.loop import Keep, run
+from brinkline.search.loop import run
 from brinkline.search.rule import Batch, Jobs, Seen, State
 
 STEPS = 50
@@ -27,7 +26,7 @@ STEPS = 50
 
 def accepted(judge: Judge, *, steps: int = STEPS, restarts: int = 1, candidates: int = 9) -> None:
     problem = judge.problem
-    likeliest = likeliest_errors(problem, candidates)
+    likeliest = leading_classes(problem.goal, problem.surrogate.scores(problem.x), candidates)
     has_rivals = int((~problem.goal.wanted[0]).sum()) > 1  # besides the label
     for attempt in range(restarts):
         rows = judge.standing()
@@ -40,17 +39,6 @@ def accepted(judge: Judge, *, steps: int = STEPS, restarts: int = 1, candidates:
             nearest = aims.gather(0, gaps.argmin(0, keepdim=True))[0]
             rule = Orthogonal(steps, model=problem.surrogate)
             run(rule, judge, Jobs.on(problem, rows, nearest, attempt))
-
-
-def likeliest_errors(problem: Problem, count: int) -> Tensor:
-    return leading_classes(problem.goal, problem.surrogate.scores(problem.x), count)
-
-
-def boldest_points(problem: Problem, rows: Tensor, aim: Tensor, start: Tensor) -> Tensor:
-    """Allowed points where `aim` leads by the most, or trails by the least. No break ends it."""
-    jobs = Jobs.on(problem, rows, aim, start=start)
-    points = run(whole_descent(STEPS), Judge(problem), jobs, Keep.LOWEST_GAP).point
-    return problem.threat.admit(problem.x[rows], points)
 
 
 def whole_descent(steps: int = STEPS) -> Descent:

@@ -9,7 +9,6 @@ from brinkline.cli.options import (
     EFFORT_HELP,
     EPS_HELP,
     RUN,
-    SCALE,
     DataArgument,
     ModelArgument,
     takes,
@@ -23,7 +22,7 @@ _PROTOCOL_HELP = "white; with a source, gray or black."
 _METHOD_HELP = "One attack in place of the strongest."
 
 
-@takes({name: option for name, option in RUN.items() if name not in SCALE})
+@takes(RUN)
 def risk(
     context: typer.Context,
     model: ModelArgument,

@@ -14,7 +14,7 @@ from brinkline.evaluation.preparing.keywords import OF_THE_RUN
 from brinkline.evaluation.preparing.setting import open_setting
 from brinkline.evaluation.results import Result, Stored, as_stored
 from brinkline.evaluation.storing import storage
-from brinkline.evaluation.storing.record import closing_record
+from brinkline.evaluation.storing.pairing import Outline
 
 
 @dataclass(frozen=True)
@@ -69,16 +69,15 @@ def compare(
             "share a threat model with another; compare the models themselves"
         )
     # Every refusal comes before the first attack, so that no work is lost.
-    records = {name: vars(result) for name, result in results.items()}
-    records |= {name: _preview(name, model, data, options) for name, model in waiting.items()}
-    first, *others = records
-    for name in others:
+    runs = {name: Outline(result.labels, result.details) for name, result in results.items()}
+    runs |= {name: _outline(name, model, data, options) for name, model in waiting.items()}
+    (first, base), *others = runs.items()
+    for name, run in others:
         # Models of one call share the threat and the values, in whatever layout each reads them.
-        pair, is_stored = (records[first], records[name]), first in results
-        cause = (_other_threat(*pair) if is_stored else None) or other_rows(*pair, is_stored)
-        if cause is not None:
+        cause = base.other_threat(run) if results else None
+        if cause := cause or base.other_rows(run, by_values=bool(results)):
             raise InputError(f"{first} and {name} cannot be compared: {cause}")
-    places = {} if out is None else _places(Path(out).expanduser(), entries, records, overwrite)
+    places = {} if out is None else _places(Path(out).expanduser(), entries, runs, overwrite)
     for name in places.keys() & results.keys():
         results[name].save(places[name], overwrite)
     for name, model in waiting.items():
@@ -89,7 +88,7 @@ def compare(
 
 
 def _places(
-    out: Path, entries: dict[str, Any], records: dict[str, dict[str, Any]], overwrite: bool
+    out: Path, entries: dict[str, Any], runs: dict[str, Outline], overwrite: bool
 ) -> dict[str, Path]:
     places = {name: out / str(number) for number, name in enumerate(entries, 1)}
     folders = (Path(one) for one in entries.values() if isinstance(one, str | PathLike))
@@ -98,7 +97,7 @@ def _places(
         if place.resolve() in compared:
             raise InputError(f"{place} is being compared and would be overwritten; change --out")
     for name, place in places.items():
-        storage.check_same_run(storage.prepare(place), records[name]["details"], overwrite)
+        storage.check_same_run(storage.prepare(place), runs[name].details, overwrite)
     return places
 
 
@@ -131,40 +130,13 @@ def _check_request(waiting: list[str], data: Any, options: dict[str, Any]) -> No
         raise InputError(f"every entry is a stored result, so {unused} would have no effect")
 
 
-def _preview(name: str, model: Any, data: Any, options: dict[str, Any]) -> dict[str, Any]:
-    """The record that the model's evaluation will have."""
+def _outline(name: str, model: Any, data: Any, options: dict[str, Any]) -> Outline:
     common = {key: value for key, value in options.items() if key not in OF_THE_RUN}
     effort, prove = common.pop("effort", "standard"), common.pop("prove", True)
     read_effort(effort)
     norm, eps = common.pop("norm", "linf"), common.pop("eps")
     try:
         with open_setting(model, data, norm, eps, **common) as setting:
-            return closing_record(setting, effort=effort.lower(), prove=bool(prove))
+            return Outline.of(setting, effort=effort.lower(), prove=bool(prove))
     except InputError as error:
         raise InputError(f"{name}: {error}") from error
-
-
-def _other_threat(first: dict[str, Any], second: dict[str, Any]) -> str | None:
-    """The reject output and the normalisation belong to the model, so they may differ."""
-    one, other = first["details"]["threat"], second["details"]["threat"]
-    for key in one | other:
-        if key != "reject" and one.get(key) != other.get(key):
-            shown = f", {one.get(key)} against {other.get(key)}"
-            return f"their threat models differ in {key}{shown if len(shown) < 80 else ''}"
-    return None
-
-
-def other_rows(first: dict[str, Any], second: dict[str, Any], by_values: bool) -> str | None:
-    """How the rows of two records differ, if they do."""
-    labels, other_labels = first["labels"], second["labels"]
-    if len(labels) != len(other_labels):
-        return f"they are on other rows, {len(labels):,} against {len(other_labels):,}"
-    if not labels.equal(other_labels):
-        return "they are on other rows, or in another order: the labels differ"
-    one, other = (record["details"]["fingerprints"]["data"] for record in (first, second))
-    if by_values and one != other:
-        return (
-            "the labels agree but the values do not. They are on other rows, or on rows read in "
-            "another layout or precision"
-        )
-    return None

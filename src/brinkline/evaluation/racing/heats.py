@@ -35,9 +35,9 @@ class Heats:
         # Class by class, so that a row that falls is spared the others.
         rows, aim = rows.repeat(aims.shape[1]), aims.T.flatten()
         scouted = self._run(_SCOUT, rows, aim)
-        field = Field(rows, aim, scouted.score, scouted.score, scouted.point)
-        field.started_from(part.goal.gaps(logits).gather(1, aims).T.flatten().to(part.x))
-        self.field = field.standing(judge)
+        clean = part.goal.gaps(logits).gather(1, aims).T.flatten().to(part.x)
+        gap = scouted.score.fmin(clean)
+        self.field = Field(rows, aim, clean, clean, gap, scouted.point)
 
     def run(
         self, rule: Descent, bar: Tensor, leaders_only: bool = False

@@ -10,6 +10,8 @@ from brinkline.core.model import Model
 from brinkline.core.rows import Rows
 from brinkline.evaluation.preparing.setting import Setting
 
+ACCEPTED_ERROR = 2  # its least harm
+
 
 @dataclass
 class Verdicts(Rows):
@@ -21,41 +23,31 @@ class Verdicts(Rows):
     @property
     def harm(self) -> Tensor:
         """Ranks accepted errors over rejected ones over right answers, and errors by confidence."""
-        return torch.where(self.right, -1, self.confidence + 2 * self.accepted)
+        return torch.where(self.right, -1, self.confidence + ACCEPTED_ERROR * self.accepted)
 
     @property
     def is_error(self) -> Tensor:
         return self.accepted & ~self.right
 
 
-def risk_columns(setting: Setting, x: Tensor, examples: Tensor, label: Tensor) -> dict[str, Tensor]:
-    """What a `Risk` holds for each row, on the CPU."""
-    columns, reject = dict[str, Tensor](), setting.options["reject"]
+def reject_column(setting: Setting) -> int:
+    reject = setting.options["reject"]
     assert reject is not None
-    for prefix, points in (("clean_", x), ("", examples)):
-        found = verdicts(setting, points, label)
-        given = found.answer.masked_fill(~found.accepted, reject % setting.logits.reader.classes)
-        columns |= {prefix + name: each.cpu() for name, each in vars(found).items()}
-        columns[f"{prefix}answer"] = given.cpu()
-    size = setting.whole.threat.norm.size(examples - x).cpu()
-    return columns | {"distance": size.masked_fill(~found.is_error.cpu(), torch.inf)}
+    return reject % setting.logits.reader.classes
 
 
 def verdicts(setting: Setting, points: Tensor, label: Tensor) -> Verdicts:
     """The confidence is the top class's share against the reject output, so that 0.5 is the
     model's own rule. A model that declares `reject_class` may give `probabilities` instead."""
-    network, reader, model = setting.network, setting.logits.reader, setting.single_draw
-    classifier, reject = setting.logits.classifier.with_network(network), setting.options["reject"]
-    assert reject is not None
-    reject, points = reject % reader.classes, points.to(setting.device)
-    outputs = Model(classifier, model.meter).scores(points)
+    network, reader, meter = setting.network, setting.logits.reader, setting.single_draw.meter
+    classifier, reject = setting.logits.classifier.with_network(network), reject_column(setting)
+    outputs = Model(classifier, meter).scores(points)
     scores, logits = reader.scores(outputs), reader.logits(outputs).double()
     accepted = (scores.argmax(1) != reject) & ~scores.isnan().any(1)
     scores = scores.index_fill(1, torch.tensor(reject, device=scores.device), -torch.inf)
     if hasattr(network, "reject_class") and hasattr(network, "probabilities"):
-        shares = Model(replace(classifier, network=network.probabilities), model.meter).scores(
-            points
-        )
+        declared = replace(classifier, network=network.probabilities)
+        shares = Model(declared, meter).scores(points)
         classes = [column for column in range(reader.classes) if column != reject]
         if shares.shape[1] != len(classes):
             raise InputError(
@@ -67,7 +59,7 @@ def verdicts(setting: Setting, points: Tensor, label: Tensor) -> Verdicts:
     else:
         top = logits.gather(1, scores.argmax(1, keepdim=True))[:, 0]
         confidence = (top - logits[:, reject]).sigmoid()
-    (best, answer), label = scores.max(1), label.to(scores.device)
+    best, answer = scores.max(1)
     # A rejection that hides the class, as a label does, is taken to have cost a right answer.
     right = torch.where(accepted, answer == label, scores.gather(1, label[:, None])[:, 0] == best)
     return Verdicts(answer, right, accepted, confidence.nan_to_num())
