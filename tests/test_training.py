@@ -19,8 +19,8 @@ from brinkline.core.threat import Threat
 from brinkline.defences import PCA, MedianFilter, fitting
 from brinkline.training.collapse import Watch
 from brinkline.training.examples import Memory
-from brinkline.training.muon import orthogonalised
-from brinkline.training.train import TrainingWarning
+from brinkline.training.job import TrainingWarning
+from brinkline.training.muon import Muon, orthogonalised
 
 
 def images(rows=96, seed=0):
@@ -319,6 +319,11 @@ def test_the_command_gives_a_figure_only_from_a_real_evaluation(files, capsys):
     assert torch.equal(bl.load("m/evaluation").adversarial, expected.adversarial)
 
 
+def test_the_hint_after_noise_is_to_smooth(files, capsys):
+    assert command("train", "noise", "train.npz", "--sigma", 0.5, "--epochs", 4, "--out", "m") == 0
+    assert "brinkline smooth m TEST.npz --sigma 0.5\n" in capsys.readouterr().out
+
+
 @given(st.integers(1, 5), st.integers(1, 7), st.integers(0, 99))
 def test_the_median_is_scipys(size, height, seed):
     x = torch.rand(2, 2, height, 6, generator=torch.Generator().manual_seed(seed))
@@ -333,6 +338,19 @@ def test_muons_step_keeps_the_singular_vectors_and_levels_the_values(shape):
     seen = left.T @ orthogonalised(matrix) @ right.T
     torch.testing.assert_close(seen, seen.diag().diag(), atol=1e-4, rtol=0)
     assert ((seen.diag() - 1).abs() < 0.35).all()
+
+
+def test_muon_takes_the_steps_of_torchs_own():
+    generator = torch.Generator().manual_seed(0)
+    ours, theirs, last = (nn.Parameter(torch.zeros(5, 12)) for _ in range(3))
+    settings = {"weight_decay": 0, "momentum": 0.9, "ns_steps": 4}
+    optimisers = Muon([ours, last], rate=0.2), torch.optim.Muon([theirs], lr=1, **settings)
+    for _ in range(3):
+        ours.grad = torch.randn(5, 12, generator=generator)
+        theirs.grad = ours.grad.clone()
+        for optimiser in optimisers:
+            optimiser.step()
+    assert (ours - theirs).norm() < 0.03 * theirs.norm()  # theirs is in bfloat16
 
 
 def test_pca_loses_only_the_variance_of_the_dropped_components():

@@ -40,7 +40,7 @@ def train(
     """
     from brinkline.cli.progress import showing_training
     from brinkline.training.folder import read_record
-    from brinkline.training.train import TrainingWarning
+    from brinkline.training.job import TrainingWarning
 
     threat = {key: shared.pop(key) for key in shared.keys() & {*_OF_THE_ROWS, "seed", "device"}}
     threat = best_device(threat) | {"eps": eps, "norm": norm}
@@ -52,24 +52,22 @@ def train(
     with showing_training(TrainingWarning) as progress:
         bl.train(recipe, data, progress=progress, **threat, **keywords, **own)
     print(f"{'Model':<16}{out}")
-    model = f"{architecture}@{out}" if read_record(out.expanduser())["needs_factory"] else str(out)
+    record = read_record(out.expanduser())
+    model = f"{architecture}@{out}" if record["needs_factory"] else str(out)
     if test is not None:
         run: dict[str, Any] = {"limit": test_limit, "out": out / "evaluation", "overwrite": True}
         run_and_report(bl.evaluate, model, test, **run, **threat)
         return
-    command = [
-        "brinkline",
-        "evaluate",
-        model,
-        "TEST.npz" if data.lower().endswith(".npz") else "TEST",
-        "--norm",
-        norm,
-        "--eps",
-        eps or "EPS",
-    ]
-    command += [f"--{key}={threat[key]}" for key in sorted(threat.keys() & _OF_THE_ROWS)]
+    rows = "TEST.npz" if data.lower().endswith(".npz") else "TEST"
+    if recipe.lower() == "noise":
+        command = ["smooth", model, rows, "--sigma", str(record["settings"]["sigma"])]
+        passed_on = {"bounds", "label"}
+    else:
+        command = ["evaluate", model, rows, "--norm", norm, "--eps", eps or "EPS"]
+        passed_on = _OF_THE_ROWS
+    command += [f"--{key}={threat[key]}" for key in sorted(threat.keys() & passed_on)]
     print(f"{'Robustness':<16}Not measured. On rows that were not trained on, run:")
-    print(f"{'':<16}{shlex.join(command)}")
+    print(f"{'':<16}brinkline {shlex.join(command)}")
 
 
 def _check_test(test: str, limit: int, data: str, options: dict[str, Any]) -> None:

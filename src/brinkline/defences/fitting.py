@@ -107,9 +107,10 @@ def fit(
             _seed_generators(step.seed, device)
             value = loss([tensor[step.rows].to(device) for tensor in tensors], step)
             if not value.isfinite():
+                cause = "Try a lower rate" if index else "The model fails on some rows as it is"
                 raise InputError(
                     f"training diverged: the loss is {value.item()} at step {index + 1} of "
-                    f"{total}. Try a lower rate"
+                    f"{total}. {cause}"
                 )
             _follow(schedule(step), stepper, peaks)
             stepper.zero_grad()

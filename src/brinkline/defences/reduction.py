@@ -50,11 +50,12 @@ class PCA(nn.Module):
 class MedianFilter(nn.Module):
     """Each value becomes the median of a square around it; of two middle values, the upper."""
 
-    def __init__(self, size: int = 2) -> None:
+    def __init__(self, size: int = 2, channels_last: bool = False) -> None:
         super().__init__()
-        self.size = read_count(size, "the median's size")
+        self.size, self.channels_last = read_count(size, "the median's size"), channels_last
 
     def forward(self, x: Tensor) -> Tensor:
+        x = x.movedim(-1, 1) if self.channels_last else x
         before, after = self.size // 2, (self.size - 1) // 2
         padded = F.pad(x, (before, after, before, after), mode="replicate")
         (height, width), offsets = x.shape[2:], range(self.size)
@@ -66,7 +67,7 @@ class MedianFilter(nn.Module):
                 smaller.append(torch.minimum(largest, value))
                 largest = torch.maximum(largest, value)
             values = smaller
-        return largest
+        return largest.movedim(1, -1) if self.channels_last else largest
 
     def extra_repr(self) -> str:
         return f"size={self.size}"

@@ -40,6 +40,11 @@ def adversarial(
         raise InputError(f"adversarial training works in linf and l2, not in {threat.norm.name}")
     if threat.eps is None or not threat.eps.any():
         raise InputError("adversarial training needs a radius above zero")
+    if not job.blueprint.can_be_attacked:
+        raise InputError(
+            "the architecture gives no gradient for its input, so the training attack would have "
+            "nothing to follow. Remove any detach or no_grad, and put rounding in bl.BPDA"
+        )
     run, accepted = _METHODS[method]
     given = {"steps": steps, "carry": carry, "beta": beta}
     options = {name: value for name, value in given.items() if value is not None}

@@ -21,6 +21,7 @@ from brinkline.training.architectures import ARCHITECTURES, Standardise
 from brinkline.training.folder import is_folder, own_network
 
 _MOST_SPARE_CLASSES = 1000
+_SHAKES = 3
 
 
 @dataclass
@@ -30,6 +31,7 @@ class Blueprint:
     reader: Reader
     name: str | None  # of a built-in architecture
     channels_last: bool = True
+    can_be_attacked: bool = True  # a gradient reaches its input
     normalisation: Standardise | None = None
     made: list[nn.Module] = field(default_factory=list)
 
@@ -50,6 +52,10 @@ def set_memory_format(network: nn.Module, memory_format: torch.memory_format) ->
             layer.to(memory_format=memory_format)
 
 
+def has_channels_last(x: Tensor) -> bool:
+    return x.ndim == 4 and x.shape[-1] <= 4 < x.shape[1]
+
+
 def trial_network(architecture: Any) -> nn.Module | None:
     """A copy of the user's own architecture, to read the data for and to try out."""
     if architecture is None or (isinstance(architecture, str) and architecture in ARCHITECTURES):
@@ -61,7 +67,7 @@ def trial_network(architecture: Any) -> nn.Module | None:
             f"unknown architecture {str(architecture)!r}; choose from "
             f"{', '.join(ARCHITECTURES)}, or give file.py:factory or a model folder"
         )
-    return own_network(architecture).eval()
+    return own_network(architecture)
 
 
 def read_blueprint(
@@ -93,7 +99,7 @@ def _built_in(chosen: str, x: Tensor, y: Tensor) -> Blueprint:
     # The mlp takes rows in any layout, so nothing would tell `evaluate` to rearrange them.
     if chosen != "mlp" and x.ndim == 3:
         layout = Layout.NO_CHANNEL
-    elif chosen != "mlp" and x.ndim == 4 and x.shape[-1] <= 4 < x.shape[1]:
+    elif chosen != "mlp" and has_channels_last(x):
         layout = Layout.CHANNELS_LAST
     sample = layout.apply(x[:: max(1, len(x) // 4096)])
     reader = Reader(Form.LOGITS, classes)
@@ -106,10 +112,11 @@ def _users_own(architecture: Any, trial: nn.Module, x: Tensor) -> Blueprint:
     layout = find_layout(model, sample[:1], [])
     sample = layout.apply(sample)
     reader = Reader.of(model.scores(sample), 2)
-    if reader.form not in (Form.LOGITS, Form.PROBABILITIES):
-        raise InputError("to be trained, the architecture must return one score for each class")
-    if not any(weight.requires_grad for weight in trial.parameters()):
-        raise InputError("the architecture has no weights that can be trained")
+    can_be_attacked = _has_input_gradient(_shaken(trial, 1e-3), sample)  # weights may start at 0
+    if reader.form is Form.ONE_PROBABILITY:
+        # The one logit of a new net may happen to lie in 0..1.
+        shaken = [Classifier(_shaken(trial, 10), torch.float32)(sample) for _ in range(_SHAKES)]
+        reader = Reader.of(torch.cat(shaken), 2)
     set_memory_format(trial, torch.channels_last)
     try:
         model.scores(sample)
@@ -118,8 +125,31 @@ def _users_own(architecture: Any, trial: nn.Module, x: Tensor) -> Blueprint:
         channels_last = False
 
     def build() -> nn.Module:
-        network = own_network(architecture).eval()
+        network = own_network(architecture)
         Classifier(network, torch.float32)(sample)  # gives lazy layers their shapes
         return network
 
-    return Blueprint(build, layout, reader, None, channels_last)
+    return Blueprint(build, layout, reader, None, channels_last, can_be_attacked)
+
+
+def _shaken(network: nn.Module, size: float) -> nn.Module:
+    network = own_network(network)
+    for weight in network.parameters():
+        if weight.requires_grad:
+            weight.add_(torch.randn_like(weight), alpha=size)
+    return network
+
+
+def _has_input_gradient(network: nn.Module, sample: Tensor) -> bool:
+    """Refuses a network that has none for its weights either."""
+    classifier = Classifier(network, torch.float32)
+    with torch.enable_grad():
+        if not classifier(sample).requires_grad:
+            raise InputError(
+                "the architecture has no weights that can be trained: it must return scores, "
+                "with their gradient"
+            )
+    try:
+        return bool(Model(classifier, Meter(1)).gradient(sample, lambda z: z[:, 0])[2].any())
+    except (InputError, RuntimeError):  # as from a trip through NumPy
+        return False

@@ -3,7 +3,8 @@
 import copy
 import json
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -46,8 +47,19 @@ def load_model(
         return loading.load_model(model, weights=weights, trust_code=trust_code)
     if weights is not None:
         raise InputError(f"the folder {model} holds its own weights, so it takes no others")
-    with own_process_state(0):
+    with own_process_state(0), in_float32():
         return _read(Path(model).expanduser(), architecture)
+
+
+@contextmanager
+def in_float32() -> Iterator[None]:
+    """New layers get the precision of the stored ones, whatever the caller's default."""
+    default = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(default)
 
 
 def is_folder(model: Any) -> bool:
@@ -57,14 +69,17 @@ def is_folder(model: Any) -> bool:
 
 
 def own_network(architecture: Any) -> nn.Module:
-    """A float32 network on the CPU that shares nothing with the caller's."""
+    """A float32 network on the CPU, in eval mode, that shares nothing with the caller's."""
     try:
         if isinstance(architecture, str | PathLike):
             architecture = load_model(architecture)
         elif callable(architecture) and not isinstance(architecture, nn.Module):
             architecture = architecture()
         if isinstance(architecture, nn.Module):
-            return copy.deepcopy(architecture).to("cpu", torch.float32)
+            network = copy.deepcopy(architecture).to("cpu", torch.float32).eval()
+            for own, given in zip(network.parameters(), architecture.parameters(), strict=True):
+                own.requires_grad = given.requires_grad  # a copy of TorchScript forgets it
+            return network
     except InputError:
         raise
     except Exception as error:
@@ -113,6 +128,13 @@ def claim(folder: Path, settings: dict[str, Any], first_outputs: Tensor) -> bool
     except OSError as error:
         raise InputError(f"cannot write to the folder {folder}: {error.strerror}") from error
     return False
+
+
+def release(folder: Path) -> None:
+    """After a failure: a run that has kept nothing does not stand in the way of another."""
+    with suppress(OSError):
+        (folder / CHECKPOINTS).rmdir()
+        (folder / RECORD).unlink()
 
 
 def finish(folder: Path, stored: tuple[Tree, dict[str, Tensor]], **entries: Any) -> None:

@@ -14,7 +14,7 @@ from brinkline.core.errors import InputError
 from brinkline.core.threat import Threat
 from brinkline.defences.fitting import Loss, NewOptimiser, Step, adam, fit
 from brinkline.inputs.borrowing import own_process_state
-from brinkline.inputs.outputs import unwrap
+from brinkline.inputs.classifier import Classifier
 from brinkline.training.blueprint import Blueprint
 
 Progress = Callable[[str, int, int, float], None]  # the stage, steps done, steps in all, the loss
@@ -22,6 +22,10 @@ Progress = Callable[[str, int, int, float], None]  # the stage, steps done, step
 # Small data gets more epochs than a recipe's usual number, up to this many steps an epoch's worth.
 _STEPS_PER_USUAL_EPOCH = 150
 _MOST_EPOCHS = 100
+
+
+class TrainingWarning(UserWarning):
+    """Something about a training run that the user should know."""
 
 
 @dataclass
@@ -60,8 +64,7 @@ class Job:
             return self.blueprint.new_network().to(self.device)
 
     def logits(self, network: nn.Module, x: Tensor) -> Tensor:
-        # A copy, since some nets write to their input.
-        return self.blueprint.reader.logits(unwrap(network(x.clone()), x))
+        return self.blueprint.reader.logits(Classifier(network, torch.float32)(x))
 
     def by_batch(self, compute: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
         """`compute` on the device, a batch of each tensor at a time, gathered on the CPU."""

@@ -1,6 +1,7 @@
 """Muon (Jordan et al. 2024) for the hidden layers, and Adam for the rest.
 
-torch's own Muon takes no convolutions, and works in bfloat16, which many processors lack.
+The steps are those of `torch.optim.Muon`, which takes no convolutions and always works in bfloat16:
+on a processor that lacks it, they take twenty times as long.
 """
 
 from collections.abc import Iterable

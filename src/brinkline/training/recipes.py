@@ -16,6 +16,7 @@ from brinkline.defences.fitting import Step
 from brinkline.defences.reduction import PCA, MedianFilter
 from brinkline.inputs.outputs import Form
 from brinkline.training.adversarial import adversarial
+from brinkline.training.blueprint import has_channels_last
 from brinkline.training.job import Job
 from brinkline.training.noise import noise
 from brinkline.training.specialists import specialists
@@ -31,7 +32,7 @@ def distillation(job: Job, *, temperature: float = 100.0) -> nn.Module:
     """Papernot et al. (2016): a student learns a teacher's soft labels, both at `temperature`."""
     if temperature == 0:
         raise InputError("temperature must be above zero")
-    if job.blueprint.reader.form is not Form.LOGITS:
+    if job.blueprint.reader.form not in (Form.LOGITS, Form.ONE_LOGIT):
         raise InputError("distillation needs logits: take the softmax off the architecture")
 
     def loss(network: nn.Module, batch: Sequence[Tensor], step: Step) -> Tensor:
@@ -60,9 +61,10 @@ def squeezing(job: Job, *, bits: int = 4, median: int | None = None) -> nn.Modul
     median = median or (2 if job.x.ndim == 4 else 1)
     if median == 1:
         return _behind(job, BitDepth(bits))
-    if job.x.ndim != 4 or median > min(job.x.shape[2:]):
+    channels_last = has_channels_last(job.x)
+    if job.x.ndim != 4 or median > min(job.x.shape[1:3] if channels_last else job.x.shape[2:]):
         raise InputError(f"a median of side {median} needs images, at least as large as that")
-    return _behind(job, BitDepth(bits), MedianFilter(median))
+    return _behind(job, BitDepth(bits), MedianFilter(median, channels_last))
 
 
 def _behind(job: Job, *reductions: nn.Module) -> nn.Module:

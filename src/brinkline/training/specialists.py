@@ -31,6 +31,8 @@ def specialists(
     check_threshold(threshold)
     if not 0 < coverage <= 1:
         raise InputError(f"coverage is a share above 0 and at most 1, not {coverage!r}")
+    if job.blueprint.reader.form not in (Form.LOGITS, Form.PROBABILITIES):
+        raise InputError("specialists need an architecture that returns one score for each class")
     radii = _radii(job)
     generalist = job.fit(job.new_network(), stage="Generalist", usual_epochs=_USUAL_EPOCHS)
     fooling = _fooling_matrix(job, generalist, radii, rows_per_class)

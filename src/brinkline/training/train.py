@@ -1,6 +1,5 @@
 """`train`: a recipe, from the user's arguments to a model and its folder."""
 
-import json
 import math
 import warnings
 from numbers import Real
@@ -12,8 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from brinkline.core.errors import InputError
-from brinkline.core.files import digest
-from brinkline.inputs import probes
 from brinkline.inputs.arguments import read_count, read_device
 from brinkline.inputs.arrays import check_size
 from brinkline.inputs.borrowing import own_process_state
@@ -22,23 +19,15 @@ from brinkline.inputs.options import check_options
 from brinkline.inputs.tables.columns import read_columns
 from brinkline.inputs.threat import read_norm, read_threat
 from brinkline.search.cheap_passes import keep_freed_memory
-from brinkline.training import folder
-from brinkline.training.blueprint import read_blueprint, set_memory_format, trial_network
+from brinkline.training.blueprint import read_blueprint, trial_network
+from brinkline.training.cooking import cook, cook_into
 from brinkline.training.declaring import declarations, declare
-from brinkline.training.job import Job, Progress
+from brinkline.training.folder import in_float32
+from brinkline.training.job import Job, Progress, TrainingWarning
 from brinkline.training.recipes import RECIPES
 
 BUILT_IN_RATE, _CAUTIOUS_RATE = 4e-3, 1e-3
-_CHECKED_ROWS = 256
 _OF_THE_DATA = {"label", "labels", "resize", "crop", "frozen", "integer"}
-
-
-class TrainingWarning(UserWarning):
-    """Something about a training run that the user should know."""
-
-
-class _AlreadyTrained(Exception):
-    pass
 
 
 def train(
@@ -83,14 +72,14 @@ def train(
     if rate is not None and not (isinstance(rate, Real) and 0 < rate < math.inf):
         raise InputError(f"rate must be a number above zero, not {rate!r}")
     keep_freed_memory()
-    with own_process_state(seed):
+    with own_process_state(seed), in_float32():
         trial = trial_network(architecture)
         reading |= {"split": "train", "bounds": bounds}
         opened = open_data(data, trial, limit, torch.float32, [], reading)
         if not isinstance(opened.x, Tensor):
             check_size(data, opened.x.shape)
         x, y = read_data(opened, None, torch.float32, [])
-        columns, declared = read_columns(opened.table, trial, reading), declarations(opened)
+        columns, declared = read_columns(opened.table, trial, reading), declarations(opened, trial)
         if architecture is None:
             for_images = "medium" if name == "adversarial" else "small"
             architecture = for_images if x.ndim in (3, 4) else "mlp"
@@ -108,103 +97,9 @@ def train(
             progress,
         )
         if out is None:
-            model = declare(_cook(name, job, options), declared)
+            model = declare(cook(name, job, options), declared)
         else:
-            model = _cook_into(Path(out).expanduser(), name, job, options, architecture, declared)
+            model = cook_into(Path(out).expanduser(), name, job, options, architecture, declared)
     for message in job.warnings:
         warnings.warn(message, TrainingWarning, stacklevel=2)
     return model
-
-
-def _cook(name: str, job: Job, options: dict[str, Any]) -> nn.Module:
-    model = RECIPES[name](job, **options).eval()
-    model.zero_grad()
-    set_memory_format(model, torch.contiguous_format)
-    rows = torch.randperm(len(job.x), generator=torch.Generator().manual_seed(0))[:_CHECKED_ROWS]
-    answers = job.by_batch(lambda x: folder.outputs_on(model, x).argmax(1), job.x[rows])
-    if len(answers.unique()) == 1:
-        job.warnings.append(
-            f"The model gives one answer to all of {len(rows)} training rows, so it has learned "
-            "nothing. Try more epochs, a lower rate or a smaller radius."
-        )
-    return model
-
-
-def _cook_into(
-    place: Path,
-    name: str,
-    job: Job,
-    options: dict[str, Any],
-    architecture: Any,
-    declared: dict[str, Any],
-) -> nn.Module:
-    sample, probe = probes.sample_of(job.x), folder.probe_rows(job.x.shape[1:])
-    with own_process_state(job.seed):
-        untrained = job.blueprint.new_network().eval()
-    obstacle = _obstacle(untrained, sample)
-
-    def claim() -> None:
-        settings = _settings(name, job, options, untrained)
-        if folder.claim(place, settings, folder.outputs_on(untrained, probe)):
-            raise _AlreadyTrained
-        if obstacle is not None:
-            warnings.warn(_needs_factory(obstacle, place), TrainingWarning, stacklevel=2)
-
-    job.checkpoints, job.before_training = place / folder.CHECKPOINTS, claim
-    try:
-        model = _cook(name, job, options)
-    except _AlreadyTrained:
-        job.warnings += folder.read_record(place).get("warnings", [])
-        stored = folder.load_model(place, None if job.blueprint.name else architecture)
-        assert isinstance(stored, nn.Module)
-        return stored.to(job.device)
-    if obstacle is None and (obstacle := _obstacle(model, sample)) is not None:
-        job.warnings.append(_needs_factory(obstacle, place))
-    folder.finish(
-        place,
-        folder.as_data(model, sample, () if obstacle is None else job.blueprint.made),
-        declared=declared,
-        warnings=job.warnings,
-        needs_factory=obstacle is not None,
-        row_shape=list(job.x.shape[1:]),
-        outputs=folder.outputs_on(model, probe).tolist(),
-    )
-    return declare(model, declared)
-
-
-def _obstacle(model: nn.Module, sample: Tensor) -> str | None:
-    """Why the structure cannot be stored as data, if it cannot."""
-    try:
-        folder.as_data(model, sample)
-    except Exception as error:  # tracing runs the user's code
-        return str(error).partition("\n")[0] or type(error).__name__
-    return None
-
-
-def _needs_factory(obstacle: str, place: Path) -> str:
-    return (
-        f"The architecture cannot be stored as data ({obstacle}), so the folder holds its weights "
-        f"alone. Give the model as file.py:factory@{place}."
-    )
-
-
-def _settings(name: str, job: Job, options: dict[str, Any], untrained: nn.Module) -> dict[str, Any]:
-    """All that decides the result, as it reads back from JSON."""
-    threat = job.given_threat
-    settings = {
-        "recipe": name,
-        **(RECIPES[name].__kwdefaults__ or {}),
-        **options,
-        "architecture": job.blueprint.name or type(untrained).__name__,
-        "first_weights": digest(untrained.state_dict().values()),
-        "data": digest([job.x, job.y]),
-        **{key: getattr(job, key) for key in ("epochs", "batch_size", "rate", "seed")},
-    }
-    if threat is not None and threat.eps is not None:
-        settings |= {"norm": threat.norm.name, "eps": _brief(threat.eps)}
-        settings["bounds"] = [_brief(threat.lower), _brief(threat.upper)]
-    return dict(json.loads(json.dumps(settings, default=float)))
-
-
-def _brief(values: Tensor) -> str:
-    return repr(values.item()) if values.numel() == 1 else digest([values])
