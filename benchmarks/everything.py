@@ -2,61 +2,31 @@
 
 Usage: python benchmarks/everything.py MODEL DATA.npz --eps 2/255 [--rows 1 2000] [--only NAME ...]
 
-The bare cost is that of as many plain forward and backward passes through the user's own model,
-with nothing around them. A ratio below 1 means that brinkline's passes are cheaper than plain ones.
-The other scripts in this folder set single features beside other libraries.
+MODEL is a torch net for images. The bare cost is that of as many plain forward and backward passes
+through it, with nothing around them. A ratio below 1 means that brinkline's passes are cheaper than
+plain ones. The other scripts in this folder set single features beside other libraries.
 """
 
 import argparse
+import os
 import resource
 import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass, field
-from typing import Any
+import warnings
+from pathlib import Path
 
 import torch
+from features import Feature, Files, features
+from harness import measure
 from torch import Tensor, nn
 
 import brinkline as bl
-from brinkline.attacks.table import METHODS
 from brinkline.inputs.data import read_data
 
 _BATCH = 128
-_SLOW = ("square", "spsa", "hopskipjump", "rays")  # thousands of passes a row
-_NEEDS_MORE = ("accepted", "queries")  # timed as risk, and as evaluate by queries
-
-
-@dataclass
-class Feature:
-    command: str
-    options: dict[str, Any] = field(default_factory=dict)
-    rows_divisor: int = 1  # a dear feature gets this many times fewer rows
-
-    def flags(self) -> list[str]:
-        given = {name: value for name, value in self.options.items() if name != "prove"}
-        words = [word for name, value in given.items() for word in (f"--{name}", str(value))]
-        return words + ["--no-prove"] * ("prove" in self.options)
-
-
-def features(eps: str) -> dict[str, Feature]:
-    listed = {
-        "evaluate, attacks only": Feature("evaluate", {"eps": eps, "prove": False}),
-        "evaluate": Feature("evaluate", {"eps": eps}),
-        "evaluate, by queries": Feature("evaluate", {"eps": eps, "queries": 500}, 40),
-        "certify": Feature("certify", {"eps": eps, "seconds": 0.2}, 40),
-        "risk": Feature("risk", {"eps": eps, "threshold": 0.5}, 100),
-    }
-    for norm in ("linf", "l2", "l1", "l0"):
-        listed[f"distance, {norm}"] = Feature("distance", {"norm": norm}, 20)
-    for name, method in METHODS.items():
-        options = {"method": name} | ({"eps": eps} if method.needs_radius else {})
-        if name in _SLOW:
-            listed[name] = Feature("attack", options | {"queries": 500}, 40)
-        elif name not in _NEEDS_MORE:
-            listed[name] = Feature("attack", options, 1 if method.needs_radius else 20)
-    return listed
+_FEWEST_TO_TRAIN = 32
 
 
 def price_of_passes(model: nn.Module, x: Tensor) -> tuple[float, float]:
@@ -66,22 +36,87 @@ def price_of_passes(model: nn.Module, x: Tensor) -> tuple[float, float]:
         times = []
         for _ in range(7):
             rows, started = x.clone().requires_grad_(with_gradient), time.process_time()
-            total = model(rows).sum()
+            with torch.set_grad_enabled(with_gradient):
+                total = model(rows).sum()
             if with_gradient:
                 total.backward()
             times.append(time.process_time() - started)
         return min(times) / len(x)
 
-    return fastest(False), fastest(True) - fastest(False)
+    forward = fastest(False)
+    return forward, fastest(True) - forward
+
+
+def python_cells(feature: Feature, files: Files, rows: int) -> tuple[float, float, float | None]:
+    """Passes, seconds, and the bare cost of those passes if they were a net's."""
+    model = files.network if feature.model == "module" else getattr(files, feature.model)
+    data = (files.x, files.y) if feature.data == "arrays" else getattr(files, feature.data)
+    options, batch = feature.options | {"limit": rows}, files.x[: min(rows, _BATCH)]
+    if feature.recipe:
+        net = bl.load_model(files.module).requires_grad_()
+        trained = measure(
+            net,
+            lambda: bl.train(feature.recipe, data, architecture=net, **options),
+            time.process_time,
+        )
+        return (
+            trained.passes,
+            trained.seconds,
+            trained.passes * sum(price_of_passes(net, batch)) / 2,
+        )
+    started = time.process_time()
+    if feature.command == "compare":
+        results = list(bl.compare({"a": model, "b": model}, data, **options).results.values())
+    else:
+        call = bl.certify_smoothed if feature.command == "smooth" else getattr(bl, feature.command)
+        results = [call(model, data, **options)]
+    seconds = time.process_time() - started
+    forward = sum(result.cost.forward_passes for result in results)
+    backward = sum(result.cost.backward_passes for result in results)
+    if feature.model == "forest":
+        return forward + backward, seconds, None
+    # Smoothing fills its batches with draws.
+    prices = price_of_passes(files.network, files.x[:_BATCH] if "draws" in options else batch)
+    return forward + backward, seconds, forward * prices[0] + backward * prices[1]
+
+
+def command_cell(feature: Feature, files: Files, rows: int) -> float:
+    model, data = getattr(files, feature.model), getattr(files, feature.data)
+    words = [feature.command, *[model] * (1 + (feature.command == "compare")), data]
+    if feature.recipe:
+        words = ["train", feature.recipe, data]
+    with tempfile.TemporaryDirectory() as out:
+        return command_seconds([*words, f"--limit={rows}", f"--out={out}", *feature.flags()])
 
 
 def command_seconds(words: list[str]) -> float:
     def used() -> float:
         return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
-    before = used()
-    subprocess.run([sys.executable, "-m", "brinkline", *words], check=True, capture_output=True)
+    # As installed, with compiled bytecode.
+    environment = {key: value for key, value in os.environ.items() if "BYTECODE" not in key}
+    before, command = used(), [sys.executable, "-m", "brinkline", *words]
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL, env=environment)
     return used() - before
+
+
+def print_table(files: Files, given: argparse.Namespace) -> None:
+    print(
+        "| Feature | Rows | Passes a row | Python, seconds | Over bare passes | Command, seconds |"
+    )
+    print("|---" * 6 + "|")
+    for name, feature in features(given.model, given.eps).items():
+        if name not in (given.only or [name]):
+            continue
+        lines = []
+        for most in given.rows:
+            rows = max(_FEWEST_TO_TRAIN if feature.recipe else 1, most // feature.rows_divisor)
+            passes, seconds, bare = python_cells(feature, files, rows)
+            cells = [f"{rows:,}", f"{passes / rows:,.0f}", f"{seconds:.2f}"]
+            cells.append(f"{seconds / bare:.1f}x" if bare else "-")
+            cells.append("-" if given.no_command else f"{command_cell(feature, files, rows):.1f}")
+            lines.append(cells)
+        print(f"| {name} | {' | '.join(map(' / '.join, zip(*lines, strict=True)))} |", flush=True)
 
 
 def main() -> None:
@@ -93,28 +128,13 @@ def main() -> None:
     parser.add_argument("--only", nargs="+")
     parser.add_argument("--no-command", action="store_true", help="time Python calls only")
     given = parser.parse_args()
-    model = bl.load_model(given.model).eval().requires_grad_(False)
-    x, y = read_data(given.data, max(given.rows), torch.float32, [])
-    bl.evaluate(model, (x[:2], y[:2]), eps=given.eps)  # pays for torch's own start
-
-    print(f"brinkline --help: {command_seconds(['--help']):.2f} s. All in processor seconds.\n")
-    print("| Feature | Rows | Passes a row | Python | Over bare passes | Command, with report |")
-    print("|---" * 6 + "|")
-    for name, feature in features(given.eps).items():
-        for most in given.rows if name in (given.only or [name]) else ():
-            rows = max(1, most // feature.rows_divisor)
-            forward, backward = price_of_passes(model, x[: min(rows, _BATCH)])
-            started = time.process_time()
-            cost = getattr(bl, feature.command)(model, (x[:rows], y[:rows]), **feature.options).cost
-            seconds = time.process_time() - started
-            bare = cost.forward_passes * forward + cost.backward_passes * backward
-            cells = [name, f"{rows:,}", f"{cost.passes / rows:,.0f}", f"{seconds:.2f}"]
-            cells += [f"{seconds / bare:.1f}x", ""]
-            if not given.no_command:
-                words = [feature.command, given.model, given.data, "--limit", str(rows)]
-                with tempfile.TemporaryDirectory() as out:
-                    cells[-1] = f"{command_seconds([*words, '--out', out, *feature.flags()]):.1f}"
-            print(f"| {' | '.join(cells)} |", flush=True)
+    warnings.simplefilter("ignore")  # training this short says that it learned little
+    x, y = read_data(given.data, max(*given.rows, _BATCH), torch.float32, [])
+    with tempfile.TemporaryDirectory() as folder:
+        files = Files(given.model, given.data, x, y, Path(folder))
+        bl.evaluate(files.network, (x[:2], y[:2]), eps=given.eps)  # pays for torch's own start
+        print(f"brinkline --help: {command_seconds(['--help']):.2f} s. All in processor seconds.\n")
+        print_table(files, given)
 
 
 if __name__ == "__main__":
