@@ -173,9 +173,10 @@ def test_cuts_close_a_gap_that_slopes_cannot():
     assert found[0] + 0.1 * (reached - found[0]) < found[1] <= reached
 
 
+@pytest.mark.parametrize("norm", [LINF, EUCLIDEAN], ids=["linf", "l2"])
 @pytest.mark.parametrize("middle", ["residual", "batch norm"])
-def test_a_walk_in_float32_gives_slightly_wider_ranges_never_narrower(middle, monkeypatch):
-    _, graph, x, threat, _ = case(middle, LINF, 0)
+def test_a_walk_in_float32_gives_slightly_wider_ranges_never_narrower(middle, norm, monkeypatch):
+    _, graph, x, threat, _ = case(middle, norm, 0)
     second = [node.sources[0] for node in graph.nodes if node.activation][1]
     rough = Bounds(graph, x, Reach.of(threat, x), Budget(), tighten=True).range_of(second)
     monkeypatch.setattr("brinkline.proofs.bounding.bounds.can_walk_in_float32", lambda _: False)

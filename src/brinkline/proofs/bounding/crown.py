@@ -31,9 +31,10 @@ class Crown:
         budget: Budget,
         precision: torch.dtype,
     ) -> None:
-        self.graph, self.reach, self.budget, self.precision = graph, reach, budget, precision
+        self.graph, self.budget, self.precision = graph, budget, precision
         self.lower, self.upper = ranges
         self.is_rough = precision is torch.float32
+        self.reach = reach.in_float32() if self.is_rough else reach
         self.stop = graph.entry if reach.eps is None else INPUT
         self.anchors = [x + reach.middle]
         # For each activation: the lower slope, and what the upper line adds to slope and offset.
@@ -71,9 +72,10 @@ class Crown:
             return forms.holding(negative.mul_(more_slope).addcmul_(forms.weights, slope))
 
         forms = self.graph.walk_back(start, forms, cross, self.budget.spend, self.stop)
-        if self.reach.eps is not None:
-            return total + self.reach.lowest(forms)
-        span = self._span(self.stop) * (1 + 2 * self._sum_error(forms.weights.shape[2]))
+        error = self._sum_error(forms.weights.shape[2] + 8)
+        if self.reach.eps is not None:  # the sizes of its terms add up to at most three times it
+            return total + self.reach.lowest(forms).double() * (1 + 4 * error)
+        span = self._span(self.stop) * (1 + 2 * error)
         return total - dot(forms.weights.abs(), forms.align(span.to(self.precision)))
 
     def _prepare(self, at: int, node: Node) -> None:

@@ -13,6 +13,7 @@ from brinkline.proofs.graphs.graph import Unprovable
 
 _SPARE = 1 + 1e-9  # the judge lets a point be outside the ball by float64's rounding
 _NEWTON_STEPS = 4
+_LONG_ENOUGH = 0.01  # missing from a squared length; the bound loses about an eighth of its square
 _TINY = 1e-30
 
 
@@ -49,8 +50,7 @@ class Reach:
     def lowest(self, forms: Forms) -> Tensor:
         weights = forms.weights
         if self.eps is not None:
-            ball = map(forms.align, (self.fall, self.rise, self.eps))
-            return _in_ball(weights.to(self.eps), *ball)[0]
+            return _in_ball(weights, *map(forms.align, self._ball))[0]
         middle, radius = map(forms.align, self._box)
         return dot(weights, middle) - dot(weights.abs(), radius)
 
@@ -62,7 +62,7 @@ class Reach:
         """The changes at which `lowest_of` is met. With `softness`, values that matter less than
         that share of the average stop short of their ends."""
         if self.eps is not None:
-            return _in_ball(weights.T, self.fall, self.rise, self.eps)[1].T
+            return _in_ball(weights.T, *self._ball)[1].mul_(self.eps).T
         middle, radius = (each.T for each in self._box)
         pull = weights * radius
         reaches_end = (softness * pull.abs().mean(0)).clamp_min_(_TINY)
@@ -72,23 +72,33 @@ class Reach:
     def _box(self) -> tuple[Tensor, Tensor]:
         return (self.rise + self.fall) / 2, (self.rise - self.fall) / 2
 
+    @cached_property
+    def _ball(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The radii, and the box in units of them."""
+        assert self.eps is not None
+        unit = self.eps.clamp_min(_TINY)
+        return self.eps, self.fall / unit, self.rise / unit
 
-def _in_ball(weights: Tensor, fall: Tensor, rise: Tensor, eps: Tensor) -> tuple[Tensor, ...]:
-    """A lower bound, summed over the last dimension, and the change that it is met at.
+
+def _in_ball(weights: Tensor, eps: Tensor, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+    """A lower bound, summed over the last dimension, and the change in radii that it is met at.
 
     The ball is priced into the form, which any price does soundly. The best makes the change as
     long as the radius, and Newton's steps approach it as in `L2.project`.
     """
-    pull, unit = -weights * eps, eps.clamp_min(_TINY)
-    low, high = fall / unit, rise / unit
-    squares = pull.square()
-    stretch = squares.sum(-1, keepdim=True).clamp_min_(_TINY).rsqrt_()
-    for _ in range(_NEWTON_STEPS):
+    pull = (weights * eps).neg_()
+    stretch = _squared_length(pull).clamp_min_(_TINY).rsqrt_()
+    for steps_left in range(_NEWTON_STEPS, -1, -1):
         wanted = pull * stretch
         change = wanted.clamp(low, high)
-        spare = (1 - change.square().sum(-1, keepdim=True)).clamp_min_(0)
-        free = wanted.eq_(change).mul_(squares).sum(-1, keepdim=True)
-        stretch = (stretch.square() + spare / free.clamp_min_(_TINY)).sqrt_()
-    change = (pull * stretch).clamp_(low, high)
-    price = (change.square().sum(-1, keepdim=True) - 1) / (2 * stretch)
-    return price.squeeze(-1) - (pull * change).sum(-1), change.mul_(eps)
+        spare = 1 - _squared_length(change)
+        if steps_left == 0 or spare.max() < _LONG_ENOUGH:
+            break
+        free = _squared_length(wanted.eq_(change).mul_(pull))
+        stretch = (stretch.square() + spare.clamp_min_(0) / free.clamp_min_(_TINY)).sqrt_()
+    return -(spare / (2 * stretch)).squeeze(-1) - pull.mul_(change).sum(-1), change
+
+
+def _squared_length(values: Tensor) -> Tensor:
+    lengths: Tensor = torch.linalg.vector_norm(values, dim=-1, keepdim=True)
+    return lengths.square_()
