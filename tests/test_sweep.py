@@ -30,3 +30,10 @@ def test_a_kernel_svm_leaves_no_more_standing_than_brute_force(kernel, norm, eps
     result = bl.evaluate(model, (x, y), norm=norm, eps=eps, effort="quick", prove=False, **WHOLE)
     assert result.broken.tolist() == (truth <= eps).tolist()
     assert bl.distance(model, (x, y), norm=norm, **WHOLE).distance.numpy() == pytest.approx(truth)
+
+
+def test_a_second_basin_is_found_among_real_numbers_too():
+    model = make_pipeline(StandardScaler(), SVC(**KERNELS["rbf"])).fit(X, Y)
+    x, y = X[:24], Y[:24]
+    found = bl.distance(model, (x, y), norm="l2", bounds=(0, 12))
+    assert (found.distance.numpy() <= least_sizes(model, x, y, LATTICE, "l2")).all()

@@ -66,13 +66,12 @@ class ExactFirst:
         """As `curve.fooled_at`."""
         problem, threat = judge.problem, judge.problem.threat
         if not self.solver.has_closed_form(problem):
-            return curve.fooled_at(judge, rows_in_all, self.break_quickly)
+            return curve.fooled_at(judge, rows_in_all, self._break_quickly)
         size = threat.norm.size(threat.relative(judge.adversarial - problem.x))
         shares = size.new_tensor([*curve.SHARES, 1])
         return shares[torch.bucketize(size, shares[:-1])].where(size > 0, torch.nan)
 
-    def break_quickly(self, judge: Judge) -> None:
-        """For the curve of accuracy against radius."""
+    def _break_quickly(self, judge: Judge) -> None:
         self.solver.attack(judge, _CURVE_SHARE * self.seconds)
 
     def _search_rest(self, judge: Judge, is_open: Tensor, search: Search | None) -> None:
