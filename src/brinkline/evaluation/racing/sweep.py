@@ -14,7 +14,7 @@ from brinkline.evaluation.racing.balls import Balls
 
 _MOST_FEATURES = 128
 _MOST_VALUES = 1 << 21  # of the points that are tried at once
-# Points, of which the best is refined. On a grid, an example may be one point that nothing leads to.
+# Points, of which the best is refined. On a grid, an example may be one isolated point.
 _SAMPLE, _GRID_SAMPLE = 32, 96
 _TRIALS = 4  # in each round of refining
 _LENGTHS = (1, 0.6, 0.35, 0.2, 0.1, 0.05)  # of those rounds' moves, in radii
