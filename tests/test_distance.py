@@ -181,6 +181,19 @@ def test_a_model_that_turns_gradients_off_is_mended():
     assert_optimal(found, smallest_change(MODEL, X, Y, "l2"))
 
 
+def test_a_surrogate_that_differs_cannot_make_distances_larger():
+    other = linear_model()
+    other[-1].weight.data[:, :12] *= 0.5
+    other[-1].bias.data = -0.5 * other[-1].weight.data.sum(1)
+    assert_optimal(bl.distance(MODEL, (X, Y), surrogate=other), smallest_change(MODEL, X, Y, "l2"))
+
+
+def test_a_half_precision_model_is_fooled_just_past_its_own_boundary():
+    found = bl.distance(linear_model().bfloat16(), (X, Y))
+    assert found.trustworthy
+    assert (found.distance < 1.1 * smallest_change(MODEL, X, Y, "l2") + 0.01).all()
+
+
 def test_the_command_prints_and_saves(tmp_path, capsys):
     factory, data, out = tmp_path / "net.py", tmp_path / "rows.npz", tmp_path / "out"
     factory.write_text("from models import linear_model\n")

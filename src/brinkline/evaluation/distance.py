@@ -85,8 +85,13 @@ class _Search:
                     "only. Use evaluate at a radius, or switch the noise off"
                 )
             setting.findings.append(_RANDOM)
+        # A surrogate that computes another function can add to the search, but not stand for it.
+        self.guide: Model | None = None
         if setting.given is not None:
-            setting.whole.surrogate = setting.given.model
+            if setting.given.is_exact or setting.is_random:
+                setting.whole.surrogate = setting.given.model
+            else:
+                self.guide = setting.given.model
 
     def __call__(self, judge: Judge) -> None:
         judge.submit_clean()
@@ -109,11 +114,17 @@ class _Search:
             smallest_change(judge, self.plan)
             masked |= gradients_mislead(judge)
         if (masked or len(judge.standing())) and self._mended is not None:
-            masked, rows = True, indices(judge.distance > 0)
-            again = Judge(replace(problem.take(rows), surrogate=self._mended))
-            smallest_change(again, self.plan)
-            judge.submit(rows, again.adversarial)
+            masked = True
+            self._again(judge, self._mended)
+        if self.guide is not None:
+            self._again(judge, self.guide)
         return masked or self.setting.has_rough_twin
+
+    def _again(self, judge: Judge, surrogate: Model) -> None:
+        rows = indices(judge.distance > 0)
+        again = Judge(replace(judge.problem.take(rows), surrogate=surrogate))
+        smallest_change(again, self.plan)
+        judge.submit(rows, again.adversarial)
 
     def _on_mean(self, judge: Judge) -> bool:
         problem, surrogate = judge.problem, judge.problem.surrogate
