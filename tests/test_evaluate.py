@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from models import linear_model, rows_for, true_distance, truly_broken
+from models import Wrapped, linear_model, rows_for, true_distance, truly_broken
 from torch import nn
 
 import brinkline as bl
@@ -247,3 +247,47 @@ def test_the_interval_is_wilsons(standing, rows, interval):
     y[standing:] = (y[standing:] + 1) % 5
 
     assert bl.evaluate(model, (x, y), eps=0).robust_interval == pytest.approx(interval, abs=1e-4)
+
+
+class FreesWhatItKept(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.kept = torch.ones_like(x)
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * vars(ctx).pop("kept")
+
+
+def test_a_backward_pass_that_works_only_once_serves_every_class():
+    model = linear_model(classes=10)
+    x, y = rows_for(model)
+
+    result = bl.evaluate(Wrapped(model, FreesWhatItKept.apply), (x, y), eps=0.03, prove=False)
+
+    assert torch.equal(result.broken, truly_broken(model, x, y, "linf", 0.03))
+
+
+def test_a_compiled_model_runs_without_compiling():
+    model, graphs = linear_model(), []
+    compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)
+    x, y = rows_for(model)
+
+    result = bl.evaluate(compiled, (x, y), eps=0.03, prove=False)
+
+    assert torch.equal(result.broken, truly_broken(model, x, y, "linf", 0.03))
+    assert not graphs
+    compiled(x)
+    assert graphs
+
+
+def test_a_hopeless_class_costs_two_passes():
+    model = linear_model(features=200, classes=10)
+    x, y = rows_for(model, rows=400)
+    keep = true_distance(model, x, y, "linf") > 0.004
+
+    result = bl.evaluate(model, (x[keep], y[keep]), eps=0.001, prove=False)
+
+    (scouting,) = (stage for stage in result.details["stages"] if stage["name"] == "scouting")
+    assert scouting["passes"] == (3 + 1 + 2 * 9) * len(result)

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from models import linear_model, rows_for, small_cnn
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from brinkline.attacks.projected import ProjectedGradient
 from brinkline.core import randomness
@@ -201,6 +202,15 @@ def test_softening_keeps_the_values_and_revives_dead_units(activation):
 
     assert torch.equal(values, x.relu())
     assert 0 < gradient[0, 1] < gradient[0, 0] < 0.5 < gradient[0, 2] < gradient[0, 3] <= 1.0001
+
+
+def test_softening_leaves_the_gradient_of_checkpointed_layers_true():
+    net, x = small_cnn(), torch.rand(4, 3, 8, 8, generator=torch.Generator().manual_seed(0))
+    model = Model(lambda x: checkpoint(net, x, use_reentrant=False), Meter(4))
+
+    found = softened(model, torch.ones(4)).gradient(x, lambda logits: logits[:, 0])[2]
+
+    assert torch.equal(found, Model(net, Meter(4)).gradient(x, lambda logits: logits[:, 0])[2])
 
 
 def test_the_batch_stays_full_while_jobs_wait():

@@ -79,6 +79,9 @@ class L2(Norm):
         return self.size(gradient / per_row(largest, gradient)).mul_(largest)
 
     def steepest(self, gradient: Tensor) -> Tensor:
+        size = self.size(gradient)
+        if ((size > 1e-12) & (size < 1e12)).all():
+            return gradient / per_row(size, gradient)
         # Squares of very small or large gradients leave float32, so bring them near 1 first.
         tiny = torch.finfo(gradient.dtype).tiny
         gradient = gradient / per_row(LINF.size(gradient).clamp_min(tiny), gradient)

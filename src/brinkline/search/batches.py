@@ -8,7 +8,7 @@ from torch import Tensor
 
 from brinkline.core.goal import Goal
 from brinkline.core.judge import Judge
-from brinkline.core.model import Model
+from brinkline.core.model import Model, is_out_of_memory
 
 
 def for_each_batch(judge: Judge, work: Callable[[Tensor], None]) -> None:
@@ -39,12 +39,19 @@ class Linearised:
         self._model, self._point = model, point.detach().requires_grad_()
         with torch.enable_grad():
             self._live_logits = model(self._point)
-        self.logits = self._live_logits.detach()
+        self.logits, self._is_used = self._live_logits.detach(), False
 
     def gradient(self, loss_of: Callable[[Tensor], Tensor]) -> Tensor:
         with torch.enable_grad():
             loss = loss_of(self._live_logits)
-        return self._model.backward(loss, self._point, keep_graph=True)
+        was_used, self._is_used = self._is_used, True
+        try:
+            return self._model.backward(loss, self._point, keep_graph=True)
+        except Exception as error:
+            if not was_used or is_out_of_memory(error):
+                raise
+        # Layers that save memory free what they kept during their first backward pass.
+        return self._model.gradient(self._point, loss_of)[2]
 
     def gradient_at(self, places: Tensor, loss_of: Callable[[Tensor], Tensor]) -> Tensor:
         """For some of the rows, at the cost of all."""

@@ -99,6 +99,9 @@ class _Softened(TorchFunctionMode):
     def _applies(self, args: Any, kwargs: dict[str, Any]) -> bool:
         if not (args and isinstance(args[0], Tensor) and args[0].requires_grad):
             return False
+        # A checkpoint runs its layers again, unsoftened, and would hand back the wrong tensors.
+        if torch._C._autograd._top_saved_tensors_default_hooks(False) is not None:
+            return False
         others = (*args[1:], *kwargs.values())
         if any(isinstance(other, Tensor) and other.requires_grad for other in others):
             return False

@@ -1,5 +1,6 @@
 """Turn one call's arguments into problems to solve."""
 
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -107,6 +108,9 @@ def open_setting(
     seed = read_count(options.get("seed", 0), "seed", least=0)
     device = read_device(options.get("device"))
     with own_process_state(seed), ExitStack() as borrowed:
+        if "torch._dynamo" in sys.modules:  # or else nothing is compiled, and it is slow to import
+            # Each batch size would compile anew, and remedies cannot see into compiled code.
+            borrowed.enter_context(torch.compiler.set_stance("force_eager"))
 
         def borrow(model: Any, weights: Any = None) -> Any:
             network = load_model(
