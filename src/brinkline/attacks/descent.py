@@ -14,7 +14,6 @@ from brinkline.core import randomness
 from brinkline.core.goal import ANY_CLASS
 from brinkline.core.norms import EUCLIDEAN
 from brinkline.core.rows import per_row
-from brinkline.core.threat import ALL_THE_WAY
 from brinkline.search.rule import Batch, Rule, Seen, State
 
 _TEMPERATURE = 0.3
@@ -90,7 +89,7 @@ class Descent(Rule[Moving]):
     def advance(self, state: Moving, batch: Batch, seen: Seen) -> Tensor:
         state.velocity = EUCLIDEAN.steepest(seen.gradient).add_(state.velocity, alpha=self.momentum)
         direction = batch.region.steepest(state.velocity)
-        length = per_row(self._length(state, batch), direction)
+        length = per_row(state.length * self._remaining(batch), direction)
         moved = torch.addcmul(state.point, direction, length, value=-1)
         ball = self._ball(state, batch.step + 1) if self.most_inflation else 1.0
         state.point = batch.region.project(moved, ball)
@@ -111,24 +110,8 @@ class Descent(Rule[Moving]):
     def _remaining(self, batch: Batch) -> Tensor:
         return (1 + torch.cos(math.pi / self.steps * batch.step)) / 2
 
-    def _length(self, state: Moving, batch: Batch) -> Tensor:
-        return state.length * self._remaining(batch)
-
     def _ball(self, state: Moving, step: Tensor) -> Tensor:
         return 1 + state.inflation * (1 - step / (_STRAY_SHARE * self.steps)).clamp_min(0)
-
-
-class Scout(Descent):
-    """From the clean row, with a first step that is exact on a linear model."""
-
-    def start(self, batch: Batch, given: Tensor | None) -> Moving:
-        return super().start(batch, batch.region.origin)
-
-    def _to_come(self, state: Moving, batch: Batch) -> Tensor:
-        return (state.first_gap - state.best_gap) / batch.step
-
-    def _length(self, state: Moving, batch: Batch) -> Tensor:
-        return super()._length(state, batch).masked_fill(batch.step == 0, ALL_THE_WAY)
 
 
 def _log_uniform(draw: Tensor, least: float, most: float) -> Tensor:

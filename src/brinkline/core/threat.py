@@ -13,7 +13,7 @@ from brinkline.core.norms import EUCLIDEAN, LINF, Norm, clip
 from brinkline.core.rows import Rows, per_row
 
 # A step this many radii long ends, once projected, on the optimum of the linearised model.
-ALL_THE_WAY = 1e4
+_ALL_THE_WAY = 1e4
 _FAR = 1e4  # times the size of a row, stands in for a missing bound
 _STRETCHES = (1.25, 2, 4)  # of a change that no rounding of it keeps adversarial
 
@@ -246,7 +246,7 @@ class Region(Rows):
 
     def lowest_along(self, gradient: Tensor) -> Tensor:
         """The allowed point at which a linear function with this gradient is lowest."""
-        return self.project(torch.add(self.origin, self.steepest(gradient), alpha=-ALL_THE_WAY))
+        return self.project(torch.add(self.origin, self.steepest(gradient), alpha=-_ALL_THE_WAY))
 
     def random_point(self, key: Tensor) -> Tensor:
         change = self.threat.norm.inside(key, self.origin)

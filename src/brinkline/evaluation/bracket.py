@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from brinkline.attacks.descent import Scout
 from brinkline.core.judge import Judge
 from brinkline.evaluation.curve import fooled_at
 from brinkline.evaluation.exact_first import SECONDS, ExactFirst, search_among
@@ -15,12 +14,10 @@ from brinkline.evaluation.masking.adaptive import Adaptive
 from brinkline.evaluation.masking.evidence import REASSURING
 from brinkline.evaluation.preparing.setting import Setting
 from brinkline.evaluation.proving import Prover, tally
+from brinkline.evaluation.racing.scouting import glance
 from brinkline.evaluation.running.solved import Solved
 from brinkline.proofs.plan import Method, Plan
-from brinkline.search.loop import run
-from brinkline.search.rule import Jobs
 
-_GLANCE = Scout(steps=3, lengths=(1, 1), momentum=0.5)
 _ABOUT_ATTACKS = ("masked-gradient", "query-attack")
 
 
@@ -65,7 +62,7 @@ class Bracket:
         assert self.prover
         with judge.stage("first steps"):
             judge.submit_clean()
-            run(_GLANCE, judge, Jobs.on(judge.problem, judge.standing()))
+            glance(judge)
         proof = self.prover.prove(judge, lambda is_open: search_among(judge, is_open, self.attack))
         right = judge.clean_answer == judge.problem.goal.label
         return {"clean_chance": right, "robust_chance": right & ~judge.success, "proof": proof}

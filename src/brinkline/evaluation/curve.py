@@ -6,15 +6,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from brinkline.attacks.descent import Scout
 from brinkline.core.judge import Judge
 from brinkline.core.rows import indices
-from brinkline.search.loop import run
-from brinkline.search.rule import Jobs
+from brinkline.evaluation.racing.scouting import glance
 
 SHARES = (0.125, 0.25, 0.5, 0.75)  # of the radius
 _SAMPLE_ROWS = 200
-_SEARCH = Scout(steps=10, lengths=(0.8, 0.8), momentum=0.5, gives_up_from=2)
 
 
 def fooled_at(
@@ -35,9 +32,8 @@ def fooled_at(
         if search is not None:
             search(smaller)
         else:
-            run(_SEARCH, smaller, Jobs.on(part, smaller.standing()))
-            left = smaller.standing()
-            run(_SEARCH, smaller, Jobs.on(part, left, judge.answer[rows[left]]))
+            glance(smaller)
+            glance(smaller, judge.answer[rows])
         rows = rows[smaller.success]
         least[rows] = share
     return least

@@ -36,7 +36,7 @@ class Linearised:
     """One forward pass, kept so that many functions of the logits can be differentiated."""
 
     def __init__(self, model: Model, point: Tensor) -> None:
-        self._model, self._point = model, point.detach().requires_grad_()
+        self._model, self._point = model, point.detach().requires_grad_(model.differentiable)
         with torch.enable_grad():
             self._live_logits = model(self._point)
         self.logits, self._is_used = self._live_logits.detach(), False

@@ -98,8 +98,7 @@ class ChanceSearch:
         if len(rows) == 0 or int(wanted[0].sum()) == 1:
             return
         logits = mean_logits(surrogate, 4).scores(self.problem.x[rows])
-        count = min(self.effort.width // 2, int(wanted[0].sum()))
-        for aim in logits.masked_fill(~wanted, -torch.inf).topk(count).indices.T:
+        for aim in leading_classes(self.problem.goal.take(rows), logits, self.effort.width // 2).T:
             left = self.score[rows] > 0
             self._run(surrogate, rows[left], aim[left], None, steps=12, draws=2)
 

@@ -59,8 +59,6 @@ class Lessons:
 
 
 def race(judge: Judge, effort: Effort) -> Lessons:
-    if len(judge.standing()) == 0:
-        return Lessons()
     with judge.stage("scouting"):
         field = scout(judge, effort.width)
     return _Race(judge, field, effort).run() if len(field) else Lessons()

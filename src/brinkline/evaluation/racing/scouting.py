@@ -25,8 +25,7 @@ _PROBE_SLACK = 1.6
 
 def scout(judge: Judge, width: int) -> Field:
     """Each standing row's `width` nearest classes, with the best point found towards each."""
-    rows = judge.standing()
-    field = _send(judge, rows, torch.full_like(rows, ANY_CLASS)[:, None]).standing(judge)
+    field = glance(judge).standing(judge)
     wanted = judge.problem.goal.wanted[field.row]
     if len(field) == 0 or (rivals := int(wanted[0].sum())) == 1:
         return field
@@ -34,6 +33,16 @@ def scout(judge: Judge, width: int) -> Field:
         return _in_waves(judge, field, width)
     aims = wanted.byte().topk(rivals).indices
     return _nearest(judge, [field, _send(judge, field.row, aims)], width)
+
+
+def glance(judge: Judge, aim: Tensor | None = None) -> Field:
+    """One scout for each standing row: towards its entry in `aim`, or else its likeliest error."""
+    rows = judge.standing()
+    aims = torch.full_like(rows, ANY_CLASS) if aim is None else aim[rows]
+    if len(rows) == 0:
+        gap = judge.distance[rows]
+        return Field(rows, aims, gap, gap, gap, judge.problem.x[rows])
+    return _send(judge, rows, aims[:, None])
 
 
 def _nearest(judge: Judge, fields: list[Field], width: int) -> Field:
