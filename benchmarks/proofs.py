@@ -1,8 +1,9 @@
 """Measure the proofs, in processor time. Each row's time limit is in processor time too.
 
-Usage: python benchmarks/proofs.py crown|certify|evaluate MODEL DATA EPS [--rows FILE | --limit N]
+Usage: python benchmarks/proofs.py MODE MODEL DATA EPS [--rows FILE | --limit N]
 
-`crown` runs beside auto_LiRPA 0.7, which must be importable. `--rows` is a JSON list of indices.
+MODE is certify, evaluate, smooth or crown. That runs beside auto_LiRPA 0.7, which must be
+importable. `--rows` is a JSON list of indices.
 """
 
 import argparse
@@ -92,8 +93,21 @@ def certify(model, x, y, arguments):
 
 def evaluate(model, x, y, arguments):
     options = {"norm": arguments.norm, "eps": arguments.eps, "effort": arguments.effort}
-    for prove in (False, True):
-        report(f"prove={prove}", *timed(bl.evaluate, model, (x, y), prove=prove, **options))
+    runs = {False: [], True: []}
+    for prove in [*runs] * TURNS:
+        runs[prove].append(timed(bl.evaluate, model, (x, y), prove=prove, **options))
+    for prove, turns in runs.items():
+        report(f"prove={prove}", *min(turns, key=lambda turn: turn[1]))
+
+
+def smooth(model, x, y, arguments):
+    """Beside the model's bare passes, and the drawing of their noise. EPS is sigma."""
+    bl.certify_smoothed(model, (x[:1], y[:1]), sigma=arguments.eps, draws=20)  # imports
+    _, seconds = timed(bl.certify_smoothed, model, (x, y), sigma=arguments.eps)
+    batch, batches = x[:1].repeat_interleave(202, 0), range(50 * len(x))  # 10,100 draws a row
+    _, noise = timed(lambda: [batch.normal_() for _ in batches])
+    _, passes = timed(lambda: [model(batch) for _ in batches])
+    print(f"smooth: {seconds:.2f} s; bare passes {passes:.2f} s, bare noise {noise:.2f} s")
 
 
 def report(name, result, seconds):
@@ -103,7 +117,7 @@ def report(name, result, seconds):
 
 
 def main():
-    modes = {mode.__name__: mode for mode in (crown, certify, evaluate)}
+    modes = {mode.__name__: mode for mode in (crown, certify, evaluate, smooth)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("mode", choices=modes)
     parser.add_argument("model")
