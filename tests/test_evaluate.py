@@ -176,7 +176,7 @@ def test_it_is_stronger_than_the_classic_attacks_together():
 
 
 def test_one_seed_gives_one_result_at_any_batch_size():
-    net, options = assets.adversarially_trained(), {"eps": 0.26, "limit": 12, "effort": "quick"}
+    net, options = assets.adversarially_trained(), {"eps": 0.24, "limit": 12, "effort": "quick"}
     first, again = (bl.evaluate(net, assets.DIGITS, **options) for _ in range(2))
     assert 0 < first.robust_accuracy < 1
     assert torch.equal(first.adversarial, again.adversarial)

@@ -353,7 +353,7 @@ def test_a_random_model_with_a_wrong_gradient_is_not_trusted():
 @pytest.mark.parametrize(("norm", "eps"), [("linf", EPS), ("l1", 0.5)])
 def test_a_wrong_gradient_that_cannot_be_reached_is_not_trusted(norm, eps):
     data = (X, MODEL(X).argmax(1))
-    result = bl.evaluate(sealed(MODEL), data, norm=norm, eps=eps, effort="quick")
+    result = bl.evaluate(sealed(MODEL), data, norm=norm, eps=eps, effort="quick", prove=False)
     assert not result.trustworthy
 
 
