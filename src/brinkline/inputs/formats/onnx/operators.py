@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from brinkline.inputs.formats.onnx import resize, shapes, windows
+from brinkline.inputs.formats.onnx import norms, resize, shapes, windows
 from brinkline.inputs.formats.program import Unsupported
 
 # By their numbers in onnx.TensorProto. Half precision is widened, and bytes are kept as floats,
@@ -26,16 +26,6 @@ _BYTES = {2: torch.uint8, 3: torch.int8}
 
 def _cast(x: Tensor, to: int) -> Tensor:
     return x.float().trunc() if to in _BYTES else x.to(_DTYPES[to])
-
-
-def _refuse_training(name: str, training_mode: Any) -> None:
-    if training_mode:
-        raise Unsupported(f"it has a {name} in train mode")
-
-
-def _dropout(x: Tensor, ratio: Any = 0.5, training_mode: Any = None, seed: int = 0) -> Tensor:
-    _refuse_training("Dropout", training_mode)
-    return x
 
 
 def _place_of(
@@ -109,41 +99,6 @@ def _per_channel(values: Tensor, x: Tensor, axis: int = 1) -> Tensor:
     return values.view(-1, *[1] * (x.ndim - 1 - axis % x.ndim)) if values.numel() > 1 else values
 
 
-def _batch_norm(
-    x: Tensor,
-    scale: Tensor,
-    bias: Tensor,
-    mean: Tensor,
-    var: Tensor,
-    epsilon: float = 1e-5,
-    momentum: float = 0,
-    training_mode: int = 0,
-) -> Tensor:
-    _refuse_training("BatchNormalization", training_mode)
-    return F.batch_norm(x, mean, var, scale, bias, eps=epsilon)
-
-
-def _layer_norm(
-    x: Tensor,
-    scale: Tensor,
-    bias: Tensor | None = None,
-    axis: int = -1,
-    epsilon: float = 1e-5,
-) -> Tensor:
-    shape = x.shape[axis:]
-    if scale.shape == shape and (bias is None or bias.shape == shape):
-        return F.layer_norm(x, shape, scale, bias, epsilon)
-    return F.layer_norm(x, shape, eps=epsilon) * scale + (0 if bias is None else bias)
-
-
-def _group_norm(
-    x: Tensor, scale: Tensor, bias: Tensor, num_groups: int, epsilon: float = 1e-5
-) -> Tensor:
-    # Before opset 21 there is one scale for each group.
-    scale, bias = (t.repeat_interleave(x.shape[1] // len(t)) for t in (scale, bias))
-    return F.group_norm(x, num_groups, scale, bias, epsilon)
-
-
 def _quantize(
     x: Tensor,
     scale: Tensor,
@@ -183,6 +138,7 @@ _REDUCTIONS: dict[str, Callable[..., Tensor]] = {
 OPERATORS: dict[str, Callable[..., Any]] = {
     **{name: getattr(torch, name.lower()) for name in _SAME_NAME.split()},
     **{f"Reduce{name}": partial(_reduce, function) for name, function in _REDUCTIONS.items()},
+    **norms.OPERATORS,
     **shapes.OPERATORS,
     **windows.OPERATORS,
     "Add": operator.add,
@@ -207,7 +163,6 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Cast": _cast,
     "CastLike": lambda x, like: x.to(like.dtype),
     "Identity": lambda x: x,
-    "Dropout": _dropout,
     "MatMul": operator.matmul,
     "Gemm": _gemm,
     "Einsum": lambda *terms, equation: torch.einsum(equation, *terms),
@@ -230,19 +185,6 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Clip": _clip,
     "Softmax": lambda x, axis=-1: x.softmax(axis),
     "LogSoftmax": lambda x, axis=-1: x.log_softmax(axis),
-    "BatchNormalization": _batch_norm,
-    "LayerNormalization": _layer_norm,
-    "RMSNormalization": lambda x, scale, axis=-1, epsilon=1e-5: (
-        scale * F.rms_norm(x, x.shape[axis:], eps=epsilon)
-    ),
-    "GroupNormalization": _group_norm,
-    "InstanceNormalization": lambda x, scale, bias, epsilon=1e-5: F.group_norm(
-        x, x.shape[1], scale, bias, epsilon
-    ),
-    "LpNormalization": lambda x, axis=-1, p=2: F.normalize(x, p, axis, torch.finfo(x.dtype).tiny),
-    "LRN": lambda x, size, alpha=1e-4, beta=0.75, bias=1.0: F.local_response_norm(
-        x, size, alpha, beta, bias
-    ),  # onnxruntime takes odd sizes only, where the two agree
     "Resize": resize.resize,
     "Upsample": resize.upsample,
     "QuantizeLinear": _quantize,
