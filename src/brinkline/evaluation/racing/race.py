@@ -7,22 +7,19 @@ the race is soon over. On a rugged one they disagree, and the race widens: a lar
 varied restarts, and a reach that no longer fades away.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from brinkline.attacks.descent import Descent
-from brinkline.attacks.square import SQUARE_RULES
 from brinkline.core.judge import Judge
-from brinkline.core.norms import EUCLIDEAN
 from brinkline.core.rows import indices, lowest_in_group, rank_in_group
 from brinkline.evaluation.effort import Effort
 from brinkline.evaluation.racing.field import Field
 from brinkline.evaluation.racing.query_check import queries_beat_gradients
 from brinkline.evaluation.racing.scouting import scout
+from brinkline.evaluation.racing.searches import PILOT, Maker, polish, restart, square
 from brinkline.search.loop import run
 from brinkline.search.rule import Jobs, Rule
 
@@ -35,14 +32,14 @@ _RESTART_CLAIM = 0.5  # on the budget, beside the reaches of the other two searc
 _SURE_ROUNDS = 3  # of restarts, on pairs within that reach
 _MOST_REPEATS = 4  # of one pair in one turn
 _NOTABLE_GAIN = 0.01
-_FEWEST_REPEATS, _FIRST_SCATTER, _LEAST_SCATTER = 4, 0.03, 0.01
+_FIRST_SCATTER, _LEAST_SCATTER = 0.03, 0.01
+_FEWEST_REPEATS = 4  # that tell the scatter
 
 
 @dataclass
 class _Search:
     name: str
-    # From its number of steps. A bound method would keep the field alive in a reference cycle.
-    rule: Callable[["_Race", int], Rule[Any]]
+    rule: Maker
     steps: tuple[int, ...]  # by round; the last holds for all later rounds
     resumes: bool  # from the pair's best point
     tries: Tensor  # per pair; for a search that resumes, since that point last moved
@@ -72,13 +69,13 @@ class _Race:
         self.widening = 0.0  # from 0 on a smooth loss to 1 on a rugged one
         self.scatter = _FIRST_SCATTER  # how far apart the restarts of one pair end
         tries = field.gap.new_zeros(3, len(field))
-        self.restart = _Search("restarts", _Race._restart, (20, 30, 40, 50, 60), False, tries[0])
-        self.polish = _Search("further descents", _Race._polish, (20, 30, 50, 60), True, tries[1])
-        self.square = _Search("Square", _Race._square, (24, 48, 100, 200, 400), True, tries[2])
+        self.restart = _Search("restarts", restart, (20, 30, 40, 50, 60), False, tries[0])
+        self.polish = _Search("further descents", polish, (20, 30, 50, 60), True, tries[1])
+        self.square = _Search("Square", square, (24, 48, 100, 200, 400), True, tries[2])
 
     def run(self) -> Lessons:
         pilot, bend = self._pilot(), self.field.bend()
-        self._turn(self.restart, self.restart.steps[0], pilot)
+        self._turn(self.restart, PILOT, pilot)
         # On a smooth loss the first step does most, and leaves little for a restart to break.
         fallen = int(self.judge.success[self.field.row[pilot]].sum())
         self._widen(max((fallen - 1) / max(len(pilot), _PILOT_ROWS), bend))
@@ -95,31 +92,6 @@ class _Race:
             passes = self._passes_for(round_ + 1) / claims
             owed = sum(self._take_turn(s, round_, s.reach * passes) for s in resumers)
         return Lessons(self.widening > 0.5, gradients_failed)
-
-    def _restart(self, steps: int) -> Descent:
-        if self.turns == 0:
-            return Descent(steps, lengths=(2, 2), softnesses=(0.2, 0.8))
-        if self.widening == 0:
-            return Descent(steps, lengths=(2, 4), softnesses=(0.1, 0.4), momentum=0.1)
-        is_l2 = self.judge.problem.threat.norm is EUCLIDEAN
-        return Descent(
-            steps,
-            lengths=(1, 2.4),
-            softnesses=(0.2, 1.2 if is_l2 else 0.7),
-            momentum=0.1,
-            most_inflation=1.2 if is_l2 else 0,
-            gives_up_from=steps // 2,
-        )
-
-    def _polish(self, steps: int) -> Descent:
-        if self.widening < 0.5:
-            # A little softness averages over the kinks on which a plain gradient zigzags.
-            return Descent(min(steps, 40), lengths=(1, 1), softnesses=(0.05, 0.2), momentum=0.4)
-        # Long steps from a good point hop to the optima around it.
-        return Descent(steps, lengths=(1.2, 2.4), softnesses=(0.1, 0.35), momentum=0)
-
-    def _square(self, queries: int) -> Rule[Any]:
-        return SQUARE_RULES[self.judge.problem.threat.norm](queries, first_share=0.03)
 
     def _passes_for(self, round_: int) -> float:
         # A few rows cannot borrow from many hopeless ones, so they get some extra.
@@ -146,10 +118,11 @@ class _Race:
         if search.retired or search.reach == 0:
             return 0
         steps = search.steps[min(round_, len(search.steps) - 1)]
-        price = steps * (1 + search.rule(self, steps).uses_gradient)
+        rule = search.rule(steps, self.judge.problem.threat.norm, self.widening)
+        price = steps * (1 + rule.uses_gradient)
         ranked = self._worth_resuming(search) if search.resumes else self._worth_restarting()
         pairs, standing = ranked[: max(1, round(passes / price))], len(self.judge.standing())
-        self._turn(search, steps, pairs)
+        self._turn(search, rule, pairs)
         won = len(self.judge.standing()) < standing
         restarts_agree = not self.widening and self.scatter == _LEAST_SCATTER
         may_retire = search.resumes or round_ + 1 >= _SURE_ROUNDS - restarts_agree
@@ -196,7 +169,7 @@ class _Race:
         near_enough[:, 0] = True
         return pairs[order[near_enough.flatten()[order]] // _MOST_REPEATS]
 
-    def _turn(self, search: _Search, steps: int, pairs: Tensor) -> None:
+    def _turn(self, search: _Search, rule: Rule[Any], pairs: Tensor) -> None:
         """Run the search on the pairs, which may repeat, and learn from what it gains."""
         if len(pairs) == 0:
             return
@@ -206,7 +179,7 @@ class _Race:
         start = field.point[pairs] if search.resumes else None
         jobs = Jobs.on(judge.problem, rows, field.aim[pairs], attempt, start)
         with judge.stage(search.name):
-            outcome = run(search.rule(self, steps), judge, jobs)
+            outcome = run(rule, judge, jobs)
         self.turns += 1
         # Which job felled a row depends on the batch size, so a fallen row's scores are not used.
         fell = judge.success[rows]
