@@ -165,7 +165,8 @@ def test_flattening_is_folded_only_where_that_keeps_the_function(reused):
         torch.testing.assert_close(gradient_of(twin, x), gradient_of(model, x))
 
 
-def test_a_fold_that_would_change_the_function_is_not_used():
+@pytest.mark.parametrize("offset", [0, 1000])
+def test_a_fold_that_would_change_the_function_is_not_used(offset):
     class Reuses(nn.Module):
         def __init__(self):
             super().__init__()
@@ -174,7 +175,7 @@ def test_a_fold_that_would_change_the_function_is_not_used():
 
         def forward(self, x):
             features = self.net[0](x)
-            return self.net[2:](self.net[1](features) + features)
+            return self.net[2:](self.net[1](features) + features) + offset
 
     model = Reuses()
     x, y = rows_for(model, rows=4, shape=(3, 8, 8))

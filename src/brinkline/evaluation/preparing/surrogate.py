@@ -27,7 +27,7 @@ def build_surrogate(
 
     for network in faster_copies(classifier.network, try_out):
         candidate = classifier.with_network(network)
-        if _agrees(candidate, classifier, meter, sample):
+        if _agrees(candidate, chosen, meter, sample):
             chosen = Logits(candidate, reader)
             break
     surrogate = Model(chosen, meter, gives_gradients(chosen, sample[:1], meter))
@@ -88,19 +88,24 @@ def read_surrogate(
     network = classifier.network
     draws = network.draws if isinstance(network, EOT) else 1
     is_exact = not is_paid and reader == own.reader
-    is_exact = is_exact and _agrees(classifier, own.classifier, meter, sample)
+    is_exact = is_exact and _agrees(classifier, own, meter, sample)
     return GivenSurrogate(replace(model, forward=forward, draws=draws), is_exact)
 
 
-def _agrees(candidate: Classifier, original: Classifier, meter: Meter, sample: Tensor) -> bool:
+def _agrees(candidate: Classifier, original: Logits, meter: Meter, sample: Tensor) -> bool:
+    """By the spread of the logits, since an offset or a softmax would hide a difference."""
+    rounding = 16 * torch.finfo(original.classifier.dtype).eps
+    is_half = original.classifier.dtype.itemsize < 4  # small probabilities are lost
+
     def outputs(classifier: Classifier) -> Tensor:
+        model = Model(classifier if is_half else Logits(classifier, original.reader), meter)
         # A random network makes the same draws both times.
         with torch.random.fork_rng([sample.device] if sample.is_cuda else [], device_type="cuda"):
-            return Model(classifier, meter).scores(sample).double().nan_to_num()
+            return model.scores(sample).double().nan_to_num(0, 0, 0)
 
     try:
-        expected, found = outputs(original), outputs(candidate)
+        expected, found = outputs(original.classifier), outputs(candidate)
     except InputError:
         return False
-    tolerance = max(1e-3, 16 * torch.finfo(original.dtype).eps) * expected.abs().max()
+    tolerance = 1e-3 * (expected.max() - expected.min()) + rounding * expected.abs().max()
     return bool((found - expected).abs().max() <= tolerance)
