@@ -1,17 +1,15 @@
 """A user's model as a graph, checked against the model itself."""
 
-import pickle
-import random
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.jit import optimized_execution  # type: ignore[attr-defined]
 
 from brinkline.core.errors import InputError
 from brinkline.core.model import Meter, Model
+from brinkline.inputs.borrowing import generator_states
 from brinkline.inputs.classifier import Classifier
 from brinkline.inputs.outputs import Form, Reader
 from brinkline.proofs.graphs.graph import Graph, Unprovable
@@ -49,12 +47,12 @@ def read_network(
     classifier: Classifier, reader: Reader, points: Tensor, judged: Model, room: int
 ) -> Network:
     """`judged` is what the judge calls. Raises `Unprovable`, with the reason."""
-    scores, generators = judged.scores(points), _generator_states()
+    scores, generators = judged.scores(points), generator_states()
     first, second = (
         _trace(classifier, reader, row[None], judged.meter, room) for row in points[[0, -1]]
     )
-    if generators != _generator_states():
-        raise Unprovable("the model draws random numbers from Python or NumPy")
+    if generators != generator_states():
+        raise Unprovable("the model draws random numbers from a global generator")
     contents, again = first.graph.contents(), second.graph.contents()
     if not all(each.sum().isfinite() for each in contents if isinstance(each, Tensor)):
         raise Unprovable("the model holds a constant that is not finite")
@@ -118,7 +116,3 @@ def _are_equal(one: object, other: object) -> bool:
     if isinstance(one, Tensor) and isinstance(other, Tensor):
         return torch.equal(one, other)
     return type(one) is type(other) and one == other
-
-
-def _generator_states() -> bytes:
-    return pickle.dumps((random.getstate(), np.random.get_state()))  # noqa: NPY002
