@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from models import Wrapped, linear_model, rows_for, small_cnn
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import brinkline as bl
 from brinkline.evaluation.masking import adaptive
@@ -54,6 +55,7 @@ HIDDEN = {
     "chunks": in_chunks(12),
     "row by row": in_chunks(1),
     "mean image": Wrapped(MODEL, lambda x: rounded(x - MEAN) + MEAN),
+    "checkpoint": lambda x: checkpoint(Wrapped(MODEL, rounded), x, use_reentrant=False),
     ".data": half_through_data,
     "anti-adversary": anti_adversary,
     "spikes": Wrapped(MODEL, spike_rates),
@@ -132,6 +134,21 @@ def test_a_detector_is_not_said_to_make_gradients_vanish():
             return torch.cat([logits, logits.amax(1, keepdim=True) + alarm], 1)
 
     assert mended(Guarded())[0].seen.startswith("Misleading gradient in Guarded.forward")
+
+
+def test_a_checkpoint_is_not_taken_for_masking():
+    net = small_cnn()
+    x, y = rows_for(net, rows=8, shape=(3, 8, 8))
+    found, passes = mended(lambda x: checkpoint(net, x, use_reentrant=False), x, y)
+    assert (found.seen, passes) == ("", 10)
+
+
+def test_noise_that_dwarfs_the_radius_shows_no_sign():
+    noisy = Wrapped(MODEL, lambda x: x + 0.05 * torch.randn_like(x))
+    sure = MODEL(X).topk(2).values.diff()[:, 0].argsort()[:5]
+    for seed in range(3):
+        options = {"eps": 1e-4, "effort": "quick", "prove": False, "seed": seed}
+        assert bl.evaluate(noisy, (X[sure], Y[sure]), **options).trustworthy
 
 
 def test_the_warning_signs_are_tested_on_a_few_parts_of_many(monkeypatch):

@@ -24,11 +24,11 @@ def mean_logits(model: Model, draws: int) -> Model:
     return replace(model, forward=forward, draws=model.draws * draws)
 
 
-def with_fixed_draws(model: Model) -> Model:
+def with_fixed_draws(model: Model, seed: int = 0) -> Model:
     """The same draws on every call of one batch size, and no gradient."""
 
     def forward(x: Tensor) -> Tensor:
-        with own_process_state(0):
+        with own_process_state(seed):
             return model.forward(x)
 
     return replace(model, forward=forward)

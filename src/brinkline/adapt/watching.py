@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from brinkline.adapt.arguments import map_tensors, tensors_in
+from brinkline.adapt.checkpoints import leave_checkpoint
 from brinkline.adapt.thresholds import Thresholds
 
 # The shape for one row, and how many tensors of that shape came before. It holds from batch to
@@ -50,6 +51,7 @@ class Watcher:
 
     def __call__(self, tensor: Tensor) -> Tensor:
         """The tensor to use in place of this one."""
+        leave_checkpoint()
         original = tensor
         if id(tensor) in self.met:
             _, tensor, version = self.met[id(tensor)]

@@ -65,7 +65,10 @@ class Signs:
         """`rule_of` makes the white-box attack from its number of steps."""
         self.problem, self.rule_of, self.checks = problem, rule_of, checks
         self.is_random = is_random
-        self.scorer = mean_logits(problem.surrogate, 16) if is_random else problem.surrogate
+        self.scorer = problem.surrogate
+        if is_random:
+            # On the same draws, or their noise would drown a small radius. Not those of Square.
+            self.scorer = with_fixed_draws(mean_logits(problem.surrogate, 8), seed=1)
         self.tries: list[tuple[Tensor, Tensor]] = []  # rows, and points within the radius
 
     def check(self, so_far: Tensor | None = None) -> list[Sign]:
@@ -93,8 +96,10 @@ class Signs:
         if self.is_random and len(self.rows) >= 3:
             # So few queries seldom break a noisy model outright, so their progress counts too.
             part = self.problem.take(self.rows)
-            by_gradient, by_square = self._closed(part, self.points[self.rows], self.tries[-1][1])
-            ahead = int((by_square > 1.15 * by_gradient).sum())
+            ends = self.points[self.rows], self.tries[-1][1], part.x
+            # The noise is zero, unless the model has a generator of its own.
+            by_gradient, by_square, noise = self._closed(part, *ends)
+            ahead = int((by_square > 1.15 * by_gradient + 2 * noise.abs().mean()).sum())
             if 2 * ahead > len(part):
                 return Sign(name, True, f"Square got further on {ahead} of {len(part)} rows")
         return self._lead(name, wins, "Square", _LEAD)
