@@ -296,6 +296,13 @@ def test_an_example_that_the_model_disputes_is_taken_further(method):
     assert (guided.distance < 1.45 * own.distance).all()
 
 
+def test_lerp_is_exact_where_the_searches_rely_on_it():
+    first, second = torch.rand(2, 1000, generator=torch.Generator().manual_seed(0))
+    assert torch.equal(first.lerp(first, 1.07), first)  # or a longer change would count more in L0
+    picks = (first > second).float()
+    assert torch.equal(first.lerp(second, picks), first.minimum(second))
+
+
 def test_square_gives_up_on_hopeless_rows_when_asked():
     model = linear_model(features=256)
     data = rows_for(model, 40, shape=(1, 16, 16))
