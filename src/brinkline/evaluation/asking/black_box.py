@@ -69,18 +69,9 @@ def ask_only(
     """
     verdicts = _verdicts(setting, queries)
     judge.problem = replace(judge.problem, model=verdicts)
-    scores = judge.submit_clean()
-    oracle = Oracle(judge, queries - verdicts.draws, judge.problem.surrogate)
-    if len(judge.problem) < len(setting.whole):
-        # Where the data is sorted by class, a part may hold no row to start from.
-        others = setting.part(spread(setting.whole.all_rows(), _POOL_ROWS))
-        own = oracle.pool
-        oracle.pool = Pool(
-            torch.cat([own.x, others.x]), torch.cat([own.classes, others.goal.label])
-        )
-    if setting.given is not None and setting.given.model.differentiable:
-        oracle.sources = [setting.given.model]
     try:
+        scores = judge.submit_clean()
+        oracle = _oracle_for(setting, judge, queries - verdicts.draws)
         if oracle.radius and oracle.unit.any():
             search(oracle)
     except OutOfTime:
@@ -88,6 +79,19 @@ def ask_only(
             setting.network.keep_answers()  # type: ignore[attr-defined]
         raise
     return scores, oracle
+
+
+def _oracle_for(setting: Setting, judge: Judge, queries: int) -> Oracle:
+    oracle = Oracle(judge, queries, judge.problem.surrogate)
+    if len(judge.problem) < len(setting.whole):
+        # Where the data is sorted by class, a part may hold no row to start from.
+        own, others = oracle.pool, setting.part(spread(setting.whole.all_rows(), _POOL_ROWS))
+        oracle.pool = Pool(
+            torch.cat([own.x, others.x]), torch.cat([own.classes, others.goal.label])
+        )
+    if setting.given is not None and setting.given.model.differentiable:
+        oracle.sources = [setting.given.model]
+    return oracle
 
 
 def weaker_evidence(setting: Setting, queries: int, casts_doubt: bool) -> Finding:

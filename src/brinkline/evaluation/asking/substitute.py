@@ -106,11 +106,12 @@ def _pushed(source: Model, threat: Threat, seeds: Tensor) -> Tensor:
     logits, region = source.scores(origin), threat.around(origin)
     own = logits.argmax(1, keepdim=True)
     other = (own + torch.randint_like(own, 1, logits.shape[1])) % logits.shape[1]
+
+    def lead(z: Tensor) -> Tensor:
+        return (z.gather(1, other) - z.gather(1, own))[:, 0]
+
     point = origin
     for _ in range(_PUSHES):
-        gradient = source.gradient(point, lambda z: (z.gather(1, other) - z.gather(1, own))[:, 0])[
-            2
-        ]
-        point = region.project(point + threat.steepest(gradient))
+        point = region.project(point + threat.steepest(source.gradient(point, lead)[2]))
     share = per_row(origin.new_empty(len(origin)).uniform_(*_PUSHED_SHARE), origin)
     return replace(threat, eps=None).admit(seeds, origin.lerp(point, share))
