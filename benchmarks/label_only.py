@@ -7,14 +7,13 @@ fooling point that it ever asked about. Where it takes a start, it gets the near
 class for free. The time that this bookkeeping takes is not counted against it.
 """
 
-import argparse
 import tempfile
 import time
 from contextlib import chdir, suppress
 
 import numpy as np
 import torch
-from peers import correct_rows, distances, for_art, for_foolbox, median
+from peers import distances, for_art, for_foolbox, median, options, subject
 from torch import nn
 
 import brinkline as bl
@@ -120,18 +119,14 @@ def run_ours(model, x, y, norm, budget):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("model")
-    parser.add_argument("data")
+    parser = options(__doc__, rows=20)
     parser.add_argument("--norms", nargs="+", choices=["l2", "linf"], default=["l2", "linf"])
     parser.add_argument("--queries", nargs="+", type=int, default=[1000, 5000])
     parser.add_argument("--peers", nargs="*", help="run those whose name holds one of these")
-    parser.add_argument("--rows", type=int, default=20)
     arguments = parser.parse_args()
-    torch.set_num_threads(1)
     torch.manual_seed(0)
     np.random.seed(0)  # noqa: NPY002
-    model, x, y = correct_rows(arguments.model, arguments.data, arguments.rows)
+    model, x, y = subject(arguments)
     budgets = sorted(arguments.queries)
     apart = torch.cdist(x.flatten(1), x.flatten(1)).masked_fill(y[:, None] == y, torch.inf)
     starts = x[apart.argmin(1)]
