@@ -3,7 +3,6 @@
 import hashlib
 import operator
 import platform
-import time
 from dataclasses import astuple, dataclass
 from importlib.metadata import version
 from typing import Any
@@ -39,17 +38,6 @@ class Cost:
 
 def spent_on(meter: Meter) -> tuple[int, int, int]:
     return meter.forward, meter.backward, meter.nan_outputs
-
-
-def closing_record(setting: Setting, **choices: Any) -> dict[str, Any]:
-    """The fields of a result that was not made by `solve`."""
-    forward, backward, nans = spent_on(setting.whole.model.meter)
-    return {
-        "labels": setting.whole.goal.label.clone(),
-        "findings": setting.findings + nan_findings(nans),
-        "cost": Cost(forward, backward, time.perf_counter() - setting.started),
-        "details": run_details(setting, choices),
-    }
 
 
 def nan_findings(count: int) -> list[Finding]:
