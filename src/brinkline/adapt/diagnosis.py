@@ -9,21 +9,16 @@ from enum import Enum
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from brinkline.adapt.changes import Change, followed, measure_changes, resemblance
 from brinkline.adapt.remedy import Bridge, Remedy, Tap
-from brinkline.adapt.watching import OnPiece, Place, Visit
-from brinkline.core.history import LeadsTo
+from brinkline.adapt.watching import Place
 from brinkline.core.norms import EUCLIDEAN
-from brinkline.inputs.borrowing import own_process_state
 
-_LOOK_BACK = 12  # tensors of the same shape, besides the first
 _FOLLOWS, _FAINTLY = 0.3, 0.05  # the least cosines between two changes
-_SUSPECTS = 3
 _LONG_CHAIN = 4  # of bridges between tensors of one shape
 _HEALTHY = 0.25  # the share of that cosine which the derivative must account for
 _FAR_OFF = 300  # times the ratio of the changes, for a derivative to be called huge or tiny
-_MOST_BYTES = 1 << 30  # of tensors kept for comparison
 
 
 class Symptom(Enum):
@@ -53,23 +48,9 @@ class Diagnosis:
     is_split: bool = False  # the model took the batch apart, so that some steps went unseen
 
 
-@dataclass
-class _Change:
-    """How one tensor differs between the two batches."""
-
-    direction: Tensor  # flat, of length 1
-    size: float
-    # The tensor's extent in that direction, with its history. Passing the direction to `grad`
-    # instead would make torch import sympy, which takes longer than a small evaluation.
-    along: Tensor
-    edge: GradientEdge
-    was_cut: bool
-    both: Tensor | None  # both batches' values, if they are flat rows and so may be scores
-
-
 def diagnose(remedy: Remedy, x: Tensor, moved: Tensor) -> Diagnosis:
     pieces: dict[Tensor, int] = {}
-    changes, logits = _compare(remedy, x, moved, pieces.__setitem__)
+    changes, logits = measure_changes(remedy, x, moved, pieces.__setitem__)
     symptoms: dict[Place, Symptom] = {}
     bridges, gaps, loose, was_cut = {}, {}, {}, False
     places = list(changes)
@@ -85,7 +66,7 @@ def diagnose(remedy: Remedy, x: Tensor, moved: Tensor) -> Diagnosis:
             bridges[place] = _bridge(place, source, cosine, changes)
         elif change.was_cut and before and detached:
             symptoms[place], gaps[place] = Symptom.MISSING, [*dict.fromkeys([detached, before])]
-            for cosine, source in _followed(place, changes, _FAINTLY)[:1]:
+            for cosine, source in followed(place, changes, _FAINTLY)[:1]:
                 loose[place] = _bridge(place, source, cosine, changes)
         detached = place if change.was_cut and place in bridges else detached
     answer = logits.argmax(1)
@@ -103,7 +84,7 @@ def diagnose(remedy: Remedy, x: Tensor, moved: Tensor) -> Diagnosis:
     return Diagnosis(symptoms, bridges, gaps, loose, _spanning(bridges, changes), taps, is_split)
 
 
-def _spanning(bridges: dict[Place, Bridge], changes: dict[Place, _Change]) -> dict[Place, Bridge]:
+def _spanning(bridges: dict[Place, Bridge], changes: dict[Place, Change]) -> dict[Place, Bridge]:
     """The errors of a loop's many bridges add up, where one across the whole loop may be true."""
     spanning = dict(bridges)
     for shape in {shape for shape, _ in bridges}:
@@ -112,23 +93,23 @@ def _spanning(bridges: dict[Place, Bridge], changes: dict[Place, _Change]) -> di
             continue
         source = min(bridges[place].source for place in chain)
         ends = [place for place in changes if place[0] == shape and place >= chain[-1]]
-        cosine, end = max((_cosine(changes[end], changes[source]), end) for end in ends)
+        cosine, end = max((resemblance(changes[end], changes[source]), end) for end in ends)
         if cosine > _FOLLOWS:
             spanning = {place: b for place, b in spanning.items() if place not in chain}
             spanning[end] = _bridge(end, source, cosine, changes)
     return {} if spanning == bridges else spanning
 
 
-def _bridge(place: Place, source: Place, cosine: float, changes: dict[Place, _Change]) -> Bridge:
+def _bridge(place: Place, source: Place, cosine: float, changes: dict[Place, Change]) -> Bridge:
     return Bridge(source, cosine * changes[place].size / changes[source].size, abs(cosine))
 
 
 def _blame(
-    place: Place, changes: dict[Place, _Change], was_cut: bool
+    place: Place, changes: dict[Place, Change], was_cut: bool
 ) -> tuple[Symptom, float, Place] | None:
     """The symptom, cosine and source, unless a sound derivative leads to some likely source."""
     blamed = []
-    for cosine, source in _followed(place, changes, _FOLLOWS):
+    for cosine, source in followed(place, changes, _FOLLOWS):
         symptom = _examine(changes[place], changes[source], cosine)
         if symptom is None:
             return None
@@ -138,77 +119,7 @@ def _blame(
     return blamed[0] if blamed else None
 
 
-def _compare(
-    remedy: Remedy, x: Tensor, moved: Tensor, on_piece: OnPiece
-) -> tuple[dict[Place, _Change], Tensor]:
-    """Every tensor that moves with the input, and the logits of both batches."""
-    others: dict[Place, Tensor] = {}
-    changes: dict[Place, _Change] = {}
-    room = _MOST_BYTES
-    # A history that leads only to weights does not count.
-    starts: dict[int, Tensor] = {}
-    is_live = LeadsTo(lambda leaf: id(leaf) in starts)
-
-    def started(tensor: Tensor) -> Tensor:
-        leaf = tensor.detach().clone().requires_grad_()
-        starts[id(leaf)] = leaf
-        return leaf.clone()
-
-    def remember(place: Place, tensor: Tensor) -> Tensor:
-        nonlocal room
-        room -= tensor.nbytes
-        if room > 0 or tensor.ndim == 2:
-            others[place] = tensor.detach().clone()
-        return tensor
-
-    def compare(place: Place, tensor: Tensor) -> Tensor:
-        values = tensor.detach()
-        other = others.pop(place, values)
-        difference = (other - values).nan_to_num_(0, 0, 0).reshape(1, -1)
-        direction = EUCLIDEAN.steepest(difference)[0]
-        if (size := float(difference[0] @ direction)) == 0:
-            return tensor
-        if was_cut := not is_live(tensor):
-            # A fresh graph from here on, so that one cut does not condemn all that follows.
-            tensor = started(tensor)
-        changes[place] = _Change(
-            direction,
-            size,
-            along=(tensor * direction.view_as(tensor)).sum(),
-            edge=get_gradient_edge(tensor),
-            was_cut=was_cut,
-            both=torch.cat([values, other]) if values.shape[:-1] == x.shape[:1] else None,
-        )
-        return tensor
-
-    def look(x: Tensor, visit: Visit, on_piece: OnPiece | None = None) -> Tensor:
-        # A random model makes the same draws both times.
-        with own_process_state(0), torch.enable_grad():
-            return remedy.watched(started(x), visit, on_piece).detach()
-
-    moved_logits = look(moved, remember)
-    return changes, torch.cat([look(x, compare, on_piece), moved_logits])
-
-
-def _followed(
-    place: Place, changes: dict[Place, _Change], least: float
-) -> list[tuple[float, Place]]:
-    """The earlier tensors whose change this one's resembles most, with the cosines."""
-    shape, number = place
-    earlier = [other for other in changes if other[0] == shape and other[1] < number]
-    cosines = [
-        (_cosine(changes[place], changes[other]), other)
-        for other in dict.fromkeys(earlier[:1] + earlier[-_LOOK_BACK:])
-    ]
-    cosines.sort(key=lambda pair: (round(abs(pair[0]), 3), pair[1]), reverse=True)
-    return [(cosine, other) for cosine, other in cosines[:_SUSPECTS] if abs(cosine) > least]
-
-
-def _cosine(first: _Change, second: _Change) -> float:
-    return float(first.direction @ second.direction.to(first.direction))
-
-
-def _examine(change: _Change, source: _Change, cosine: float) -> Symptom | None:
+def _examine(change: Change, source: Change, cosine: float) -> Symptom | None:
     """None if the derivative between two tensors agrees with their changes."""
 
     def pull() -> Tensor | None:
@@ -239,7 +150,7 @@ def _examine(change: _Change, source: _Change, cosine: float) -> Symptom | None:
     return Symptom.WRONG if repeats else Symptom.RANDOM
 
 
-def _agrees_by_column(pulled: Tensor, source: _Change, size: float, cosine: float) -> bool:
+def _agrees_by_column(pulled: Tensor, source: Change, size: float, cosine: float) -> bool:
     """A table's columns differ in scale, so that a sound derivative can look far off as a whole."""
     moved = source.direction.view_as(pulled).to(pulled)
     scale = moved.norm(dim=0).clamp_min(1e-30)
