@@ -15,8 +15,8 @@ from brinkline.core.goal import Goal, rounding_noise
 from brinkline.core.judge import Judge
 from brinkline.core.model import Model
 from brinkline.core.norms import LINF, clip
+from brinkline.core.region import Region
 from brinkline.core.rows import Rows, indices, per_row
-from brinkline.core.threat import Region
 from brinkline.search.batches import Linearised, for_each_batch, leading_classes
 from brinkline.search.disputes import press_on
 

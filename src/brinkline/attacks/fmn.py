@@ -12,8 +12,8 @@ from torch import Tensor
 
 from brinkline.core.goal import rounding_noise
 from brinkline.core.norms import LINF, MANHATTAN
+from brinkline.core.region import Region
 from brinkline.core.rows import per_row
-from brinkline.core.threat import Region
 from brinkline.search.annealed import Annealed
 from brinkline.search.rule import Batch, Seen, State
 

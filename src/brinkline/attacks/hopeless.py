@@ -7,7 +7,7 @@ from torch import Tensor
 
 from brinkline.attacks.projected import CROSSING, ProjectedGradient
 from brinkline.core.norms import LINF, dot
-from brinkline.core.threat import Region
+from brinkline.core.region import Region
 from brinkline.search.rule import Batch, Rule, Seen, State
 
 _OPTIMISM = 4  # each step to come may gain this many times what the best so far promised

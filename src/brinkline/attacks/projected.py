@@ -13,7 +13,8 @@ from brinkline.core.goal import Goal
 from brinkline.core.judge import Judge
 from brinkline.core.model import Forward, Meter, Model
 from brinkline.core.problem import Problem
-from brinkline.core.threat import Region, Threat
+from brinkline.core.region import Region
+from brinkline.core.threat import Threat
 from brinkline.search.loop import Keep, run
 from brinkline.search.rule import Batch, Jobs, Rule, Seen, State
 

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from brinkline.core.judge import Judge
 from brinkline.core.norms import LINF, VALUE_COUNT
+from brinkline.core.region import Region
 from brinkline.core.rows import indices, per_row
-from brinkline.core.threat import Region, Threat
+from brinkline.core.threat import Threat
 from brinkline.search.loop import Keep, run
 from brinkline.search.rule import Batch, Jobs, Rule, Seen, State
 

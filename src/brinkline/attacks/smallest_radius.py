@@ -9,8 +9,8 @@ from brinkline.attacks.first_look import first_look, with_distances
 from brinkline.attacks.projected import step_share
 from brinkline.core.goal import rounding_noise
 from brinkline.core.judge import Judge
+from brinkline.core.region import Region
 from brinkline.core.rows import indices, per_row
-from brinkline.core.threat import Region
 from brinkline.search.bracket import SecantBracket
 from brinkline.search.disputes import press_on, run_closest
 from brinkline.search.rule import Batch, Jobs, Rule, Seen, State

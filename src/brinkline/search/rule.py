@@ -10,8 +10,8 @@ from torch import Tensor
 from brinkline.core import randomness
 from brinkline.core.goal import ANY_CLASS, Goal
 from brinkline.core.problem import Problem
+from brinkline.core.region import Region
 from brinkline.core.rows import Rows
-from brinkline.core.threat import Region
 
 
 @dataclass

@@ -6,8 +6,8 @@ from torch import Tensor
 from brinkline.core import randomness
 from brinkline.core.norms import LINF, dot
 from brinkline.core.problem import Problem
+from brinkline.core.region import Region
 from brinkline.core.rows import per_row
-from brinkline.core.threat import Region
 from brinkline.search.batches import Linearised, in_batches, leading_classes
 
 _MEASURED_PER_KEPT = 6

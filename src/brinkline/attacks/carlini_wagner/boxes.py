@@ -5,7 +5,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from brinkline.core.threat import Region
+from brinkline.core.region import Region
 
 BoxName = Literal["projected", "clipped", "tanh"]
 

@@ -11,8 +11,8 @@ from brinkline.attacks.carlini_wagner.boxes import BOXES, BoxName
 from brinkline.attacks.carlini_wagner.objectives import OBJECTIVES, ObjectiveName
 from brinkline.core.goal import rounding_noise
 from brinkline.core.norms import LINF
+from brinkline.core.region import Region
 from brinkline.core.rows import indices, per_row
-from brinkline.core.threat import Region
 from brinkline.search.annealed import falling
 from brinkline.search.rule import Batch, Rule, Seen, State
 

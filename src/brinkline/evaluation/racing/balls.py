@@ -8,8 +8,8 @@ from torch import Tensor
 from brinkline.core import randomness
 from brinkline.core.norms import LINF, VALUE_COUNT, clip
 from brinkline.core.problem import Problem
+from brinkline.core.region import Region
 from brinkline.core.rows import Rows
-from brinkline.core.threat import Region
 
 _SMALLER = 0.98
 
