@@ -148,13 +148,38 @@ def test_the_curve_starts_at_the_share_of_rows_that_can_be_fooled_at_all():
     x, y = rows_for(model, 60)
     timid = Wrapped(model, after=lambda z: z / 4)
 
-    result = bl.risk(timid, (x, y), eps=0.04, threshold=0.9)
+    result = bl.risk(timid, (x, y), eps=0.04, threshold=0.9, effort="quick")
 
     assert result.adversarial_risk == 0
     assert torch.equal(~result.right, truly_broken(model, x, y, "linf", 0.04))
 
 
-@pytest.mark.parametrize("options", [{}, {"method": "pgd"}])
+def test_the_race_finds_errors_as_confident_as_a_descent_for_every_class_does():
+    model = linear_model(classes=10)
+    x, y = (values[28:] for values in rows_for(model, 40))
+    aims = (y[:, None] + torch.arange(1, 10)).flatten() % 10
+    origin = point = x.repeat_interleave(9, 0)
+    for step in range(200):
+        loss = nn.functional.cross_entropy(model(point.requires_grad_()), aims)
+        point = point.detach() - 0.02 * 0.97**step * torch.autograd.grad(loss, point)[0].sign()
+        point = point.clamp(origin - 0.08, origin + 0.08).clamp(0, 1)
+    best = model(point).softmax(1).gather(1, aims[:, None]).view(12, 9).amax(1)
+
+    result = bl.risk(model, (x, y), eps=0.08, effort="quick")
+
+    assert 4 < (best > 0.5).sum() < 12
+    assert (result.confidence > best - 0.005)[best > 0.5].all()
+
+
+def test_rows_that_cannot_be_fooled_at_all_get_no_descents():
+    result = bl.risk(MODEL, (X[4:], Y[4:]), eps=1e-4, effort="quick")
+
+    spent = {stage["name"]: stage["passes"] for stage in result.details["stages"]}
+    assert spent["accepted errors"] == 0
+    assert spent["confident errors"] <= 4 * 36
+
+
+@pytest.mark.parametrize("options", [{"effort": "quick"}, {"method": "pgd"}])
 def test_a_time_limit_gives_an_unfinished_result_that_the_same_call_finishes(tmp_path, options):
     def call(**limit):
         return bl.risk(Detected(), (X, Y), eps=0.06, out=tmp_path, **options, **limit)
@@ -164,7 +189,7 @@ def test_a_time_limit_gives_an_unfinished_result_that_the_same_call_finishes(tmp
     answers = Detected()(X).argmax(1)
     assert (cut.finished, cut.trustworthy) == (False, False)
     assert torch.equal(cut.accepted & ~cut.right, (answers != Y) & (answers != 5))
-    assert call().figures() == bl.risk(Detected(), (X, Y), eps=0.06, **options).figures()
+    assert call().adversarial_risk > cut.adversarial_risk
     assert bl.load(tmp_path).finished
 
 

@@ -93,7 +93,7 @@ class _Part:
                 judge.problem = replace(problem, surrogate=surrogate)
                 failed = self._search(judge)
             if self.blind is not None:
-                hear(past_detector(judge, self.blind, self._search, self.effort))
+                hear(past_detector(judge, problem.surrogate, self.blind, self._search, self.effort))
             self.evidence.misled |= failed and len(judge.standing()) > 0
             self._audit(judge, right, right & ~judge.success, judge.submit)
             # After the audit, so that its breaks hide no warning sign.

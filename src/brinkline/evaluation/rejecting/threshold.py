@@ -16,7 +16,8 @@ def rejecting(
     model: Any, data: Any, threshold: float | None, common: dict[str, Any]
 ) -> tuple[Any, float | None, dict[str, Any]]:
     """The model with a reject output, the threshold if that had to be added, and its options."""
-    with open_setting(model, data, "linf", None, **common | {"surrogate": None}) as setting:
+    alone: dict[str, Any] = common | {"surrogate": None}
+    with open_setting(model, data, "linf", None, **alone) as setting:
         network, form = setting.network, setting.logits.reader.form
         has_own_rule = setting.options["reject"] is not None
     common = common | {"weights": None}  # the network has them now

@@ -4,21 +4,23 @@ import torch
 from torch import Tensor
 
 from brinkline.attacks.accepted import whole_descent
+from brinkline.attacks.descent import Descent
 from brinkline.core.judge import Judge
 from brinkline.core.problem import Problem
 from brinkline.core.rows import group_records, indices
 from brinkline.evaluation.effort import read_effort
 from brinkline.evaluation.masking.adaptive import Adaptive
 from brinkline.evaluation.preparing.setting import Setting
-from brinkline.evaluation.racing.heats import Heats
+from brinkline.evaluation.racing.finals import Finals
+from brinkline.evaluation.racing.past_detector import with_detector
 from brinkline.evaluation.rejecting.rates import risk_columns, risk_of
 from brinkline.evaluation.rejecting.verdicts import ACCEPTED_ERROR, verdicts
 from brinkline.evaluation.results import Risk
 from brinkline.evaluation.running.solving import solve
 from brinkline.search.loop import Keep, run
-from brinkline.search.rule import Jobs
+from brinkline.search.rule import Batch, Jobs, State
 
-_SURE = ACCEPTED_ERROR + 0.99  # an error this harmful is not pushed further
+_SURE = ACCEPTED_ERROR + 0.99  # beside an error this harmful, no other class is tried
 
 
 def white_box(setting: Setting, effort: str, threshold: float | None) -> Risk:
@@ -27,24 +29,29 @@ def white_box(setting: Setting, effort: str, threshold: float | None) -> Risk:
     An attack that ends at its first break leaves errors just over the threshold, so that any
     higher one would seem to stop them all.
     """
-    evaluation = Adaptive(setting, effort)
+    evaluation, classes = Adaptive(setting, effort), read_effort(effort).width
 
     def work(judge: Judge) -> dict[str, Tensor]:
-        rejected: list[Tensor] = []
+        own, rejected = judge.problem.surrogate, list[Tensor]()
         evaluation.attack(judge, rejected.append)
-        problem = judge.problem  # by now with the surrogate that the evaluation vouches for
-        if setting.is_random or not problem.surrogate.differentiable:
-            return risk_columns(setting, judge, judge.adversarial)
-        with judge.stage("confident errors"):
-            worst = _Worst(setting, problem, judge.adversarial)
-            for errors in rejected:
-                rows = indices((errors != problem.x).flatten(1).any(1))
-                worst.offer(rows, errors[rows])
-            worst.embolden(read_effort(effort).width)
-        return risk_columns(setting, judge, worst.points)
+        points = judge.adversarial
+        for problem in () if setting.is_random else with_detector(judge.problem, own):
+            with judge.stage("confident errors"):
+                points = _Worst(setting, problem, points).embolden(rejected, classes)
+        return risk_columns(setting, judge, points)
 
     solved = solve(setting, work, protocol="white", threshold=threshold, effort=effort)
     return risk_of(solved, torch.ones(len(setting.whole), dtype=torch.bool))
+
+
+class _Sharp(Descent):
+    """On the margin itself. A smoothed one goes on lowering a label that has long lost."""
+
+    def loss(self, state: State, batch: Batch, logits: Tensor) -> Tensor:
+        return batch.goal.margin(logits, batch.aim)
+
+
+_SHARP = _Sharp(12, lengths=(0.5, 0.5), momentum=0.5)
 
 
 class _Worst:
@@ -55,16 +62,24 @@ class _Worst:
         self.found = verdicts(setting, points, problem.goal.label)
         self.gap = self._gap(problem.all_rows())
 
-    def embolden(self, classes: int) -> None:
-        """A descent from each accepted error, and then a race of each wrong row's classes."""
-        problem, runner = self.problem, Judge(self.problem)
-        rows = indices(self.found.is_error & (self.found.harm < _SURE))
-        jobs = Jobs.on(problem, rows, self.found.answer[rows], start=self.points[rows])
-        self.offer(rows, run(whole_descent(), runner, jobs, Keep.LOWEST_GAP).point)
+    def embolden(self, rejected: list[Tensor], classes: int) -> Tensor:
+        """Races the classes of each row that has an error, and goes on from the winner."""
+        for errors in rejected:
+            rows = indices((errors != self.problem.x).flatten(1).any(1))
+            self.offer(rows, errors[rows])
+        self._go_on(_SHARP, self.found.is_error)  # often enough to be sure
         if len(rows := indices(~self.found.right & (self.found.harm < _SURE))):
-            heats = Heats(runner, rows, classes, Keep.LOWEST_GAP)
-            for heat in heats.run(whole_descent(), bar=self.gap):
+            finals = Finals(Judge(self.problem), rows, classes, Keep.LOWEST_GAP)
+            for heat in finals.run(whole_descent(), bar=self.gap):
                 self.offer(*heat)
+        self._go_on(whole_descent(), self.found.is_error)
+        self._go_on(_SHARP, ~self.found.right & (self.found.harm < _SURE))
+        return self.points
+
+    def _go_on(self, rule: Descent, among: Tensor) -> None:
+        rows = indices(among)
+        jobs = Jobs.on(self.problem, rows, self.found.answer[rows], start=self.points[rows])
+        self.offer(rows, run(rule, Judge(self.problem), jobs, Keep.LOWEST_GAP).point)
 
     def offer(self, rows: Tensor, points: Tensor) -> None:
         """`rows` may repeat."""

@@ -18,13 +18,13 @@ from brinkline.search.batches import leading_classes
 from brinkline.search.loop import Keep, Outcome, run
 from brinkline.search.rule import Jobs
 
-_SCOUT = Descent(8, lengths=(1, 1), softnesses=(0.2, 0.2), momentum=0.5, gives_up_from=3)
+_SCOUT = Descent(8, lengths=(3, 3), softnesses=(0.2, 0.2), momentum=0.1, gives_up_from=3)
 _PILOT_PAIRS, _PILOT_PAIRS_PER_ROW = 8, 3
 _LEAST_REACH = 0.05
 _SAFETY = 1.5  # times the reach
 
 
-class Heats:
+class Finals:
     """Among the `classes` likeliest wrong classes of each of `rows`."""
 
     def __init__(self, judge: Judge, rows: Tensor, classes: int, keep: Keep) -> None:
