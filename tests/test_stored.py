@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 import brinkline as bl
 
 STORED = Path(__file__).parent / "stored"
+RESULTS = sorted(file.parent for file in STORED.glob("format-*/result.json"))
 MODEL = linear_model(12, 3)
 MODEL.load_state_dict(load_file(STORED / "inputs/weights.safetensors"))
 with np.load(STORED / "inputs/rows.npz") as rows:
@@ -27,7 +28,7 @@ def images_in(folder):
     return {file.name: file.read_bytes() for file in folder.glob("images/*")}
 
 
-@pytest.mark.parametrize("folder", sorted(STORED.glob("format-*")), ids=lambda path: path.name)
+@pytest.mark.parametrize("folder", RESULTS, ids=lambda path: path.name)
 def test_a_result_opens_whole(folder, tmp_path):
     result = bl.load(folder)
     result.save(tmp_path)
