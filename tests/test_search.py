@@ -16,6 +16,7 @@ from brinkline.core import randomness
 from brinkline.core.judge import Judge
 from brinkline.core.model import Meter, Model
 from brinkline.core.norms import NORMS
+from brinkline.core.rows import spread
 from brinkline.core.threat import Threat
 from brinkline.evaluation.preparing.setting import open_setting
 from brinkline.search.cheap_passes import faster_copies
@@ -224,3 +225,11 @@ def test_the_batch_stays_full_while_jobs_wait():
         run(rule, Judge(setting.whole), Jobs.on(setting.whole, setting.whole.all_rows()))
 
     assert set([size for size in sizes if size][:-5]) == {8}
+
+
+@pytest.mark.parametrize("rows", [0, 3, 10, 19, 20, 105])
+def test_a_sample_reaches_the_end_of_sorted_data(rows):
+    chosen = spread(torch.arange(rows), 10)
+
+    assert len(chosen.unique()) == min(rows, 10)
+    assert rows == 0 or rows - 1 - chosen[-1] <= rows / 10

@@ -48,7 +48,8 @@ def indices(mask: Tensor) -> Tensor:
 
 def spread(rows: Tensor, most: int) -> Tensor:
     """From all over the data, which may be sorted by class."""
-    return rows[:: max(1, len(rows) // most)][:most]
+    count = min(most, len(rows))
+    return rows[torch.arange(count, device=rows.device) * len(rows) // max(count, 1)]
 
 
 def group_records(group: Tensor, values: Tensor, to_beat: Tensor) -> Tensor:
