@@ -86,11 +86,6 @@ def contests(model, example, eps: float) -> dict[str, Contest]:
         }),
         "bim": Contest("bim", "linf", {"eps": eps}, descents(10, False)),
         "pgd": Contest("pgd", "linf", {"eps": eps}, descents(40, True)),
-        "square": Contest("square", "linf", {"eps": eps, "queries": 1000}, {
-            "torchattacks": torchattacks.Square(model, "Linf", eps, 1000, resc_schedule=False),
-        }, 0.5),
-        "square-give-up": Contest("square", "linf", {"eps": eps, "queries": 1000, "give_up": True},
-                               {}, 0.5),
         "deepfool": Contest("deepfool", "l2", {}, {
             "foolbox": with_foolbox(foolbox.attacks.L2DeepFoolAttack(), None),
             "adv-lib": partial(library.df, model),

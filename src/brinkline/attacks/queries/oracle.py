@@ -162,7 +162,8 @@ class Oracle:
 
     def scores(self, rows: Tensor, changes: Tensor) -> Tensor:
         """Shaped (rows, tries, classes), for probes that each row can pay for."""
-        return self._paid_scores(rows, self.points(rows, changes)).unflatten(0, changes.shape[:2])
+        scores = self._paid_scores(rows, self.points(rows, changes))
+        return scores.reshape(*changes.shape[:2], -1)
 
     def points(self, rows: Tensor, changes: Tensor, stays_inside: bool = False) -> Tensor:
         """The model's inputs for `changes`, which are shaped (rows, tries, values).
