@@ -22,7 +22,8 @@ def past_detector(judge: Judge, own: Model, blind: Model, search: Search, effort
     """Returns, per row, an error that may be rejected, or the row itself if none was found.
 
     `own` is the model's unmended surrogate, and `blind` one without the detector. A row on which
-    the evaluation's `search` cannot fool even `blind` is spared the rest.
+    the evaluation's `search` cannot fool even `blind` is spared the rest, unless the model needed a
+    remedy: `blind` may then be only a part of it, such as one member of an ensemble.
     """
     problem, errors = judge.problem, judge.problem.x.clone()
     if judge.success.all():
@@ -33,8 +34,8 @@ def past_detector(judge: Judge, own: Model, blind: Model, search: Search, effort
         unguarded.submit_clean()
         gradients_failed = search(unguarded)
         errors[rows] = unguarded.adversarial
-        rows = rows[unguarded.success | gradients_failed]
-        judge.submit(rows, errors[rows])
+        judge.submit(rows[unguarded.success], unguarded.adversarial[unguarded.success])
+        rows = rows[unguarded.success | (gradients_failed or problem.surrogate is not own)]
     # Errors made with confidence, as if there were no detector, often pass it.
     judge.problem = replace(problem, surrogate=blind)
     if problem.threat.norm.sparse:

@@ -34,10 +34,13 @@ def white_box(setting: Setting, effort: str, threshold: float | None) -> Risk:
     def work(judge: Judge) -> dict[str, Tensor]:
         own, rejected = judge.problem.surrogate, list[Tensor]()
         evaluation.attack(judge, rejected.append)
-        points = judge.adversarial
-        for problem in () if setting.is_random else with_detector(judge.problem, own):
+        points, is_mended = judge.adversarial, judge.problem.surrogate is not own
+        problems = [] if setting.is_random else with_detector(judge.problem, own)
+        for problem in problems:
             with judge.stage("confident errors"):
-                points = _Worst(setting, problem, points).embolden(rejected, classes)
+                worst = _Worst(setting, problem, points)
+                worst.embolden(rejected, classes, every_row=is_mended and problem is problems[-1])
+            points = worst.points
         return risk_columns(setting, judge, points)
 
     solved = solve(setting, work, protocol="white", threshold=threshold, effort=effort)
@@ -62,19 +65,23 @@ class _Worst:
         self.found = verdicts(setting, points, problem.goal.label)
         self.gap = self._gap(problem.all_rows())
 
-    def embolden(self, rejected: list[Tensor], classes: int) -> Tensor:
-        """Races the classes of each row that has an error, and goes on from the winner."""
+    def embolden(self, rejected: list[Tensor], classes: int, every_row: bool) -> None:
+        """Races the classes of each row that has an error, and goes on from the winner.
+
+        `every_row` is for a model whose errors the evaluation may not all have seen.
+        """
         for errors in rejected:
             rows = indices((errors != self.problem.x).flatten(1).any(1))
             self.offer(rows, errors[rows])
         self._go_on(_SHARP, self.found.is_error)  # often enough to be sure
-        if len(rows := indices(~self.found.right & (self.found.harm < _SURE))):
+        if len(rows := indices((~self.found.right | every_row) & (self.found.harm < _SURE))):
             finals = Finals(Judge(self.problem), rows, classes, Keep.LOWEST_GAP)
+            nearest = self.gap.scatter_reduce(0, finals.field.row, finals.field.gap, "amin")
+            self.gap = torch.where(self.found.right, nearest, self.gap)
             for heat in finals.run(whole_descent(), bar=self.gap):
                 self.offer(*heat)
         self._go_on(whole_descent(), self.found.is_error)
         self._go_on(_SHARP, ~self.found.right & (self.found.harm < _SURE))
-        return self.points
 
     def _go_on(self, rule: Descent, among: Tensor) -> None:
         rows = indices(among)
