@@ -6,7 +6,7 @@ SERVER_VENV ?= .venv-mlserver
 
 .PHONY: demo lint test
 
-demo: $(VENV)/installed
+demo: $(VENV)/base
 	$(BIN)/brinkline demo --out out/demo --overwrite
 
 test: lint $(SERVER_VENV)/installed
@@ -17,6 +17,11 @@ lint: $(VENV)/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+$(VENV)/base: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --editable .
+	touch $@
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

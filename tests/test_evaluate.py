@@ -291,3 +291,22 @@ def test_a_hopeless_class_costs_two_passes():
 
     (scouting,) = (stage for stage in result.details["stages"] if stage["name"] == "scouting")
     assert scouting["passes"] == (3 + 1 + 2 * 9) * len(result)
+
+
+def test_a_printed_result_shows_that_it_is_in_doubt():
+    model = linear_model()
+    result = bl.evaluate(model, rows_for(model, rows=4), eps=0.01, prove=False)
+    assert "trustworthy" not in repr(result)
+
+    result.findings.append(bl.Finding("masked-gradient", "Signs remain.", casts_doubt=True))
+
+    assert "trustworthy=False" in repr(result)
+
+
+def test_slips_of_a_first_call_are_named():
+    model = linear_model()
+    data = rows_for(model, rows=4)
+    with pytest.raises(bl.InputError, match="did you mean 'targets'"):
+        bl.evaluate(model, data, eps=0.01, target=1)
+    with pytest.raises(bl.InputError, match="call it"):
+        bl.evaluate(lambda: model, data, eps=0.01)

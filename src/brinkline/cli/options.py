@@ -26,7 +26,7 @@ _DATA_HELP = (
 )
 ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL_HELP)]
 DataArgument = Annotated[str, typer.Argument(metavar="DATA", help=_DATA_HELP)]
-NORM_HELP = "linf, l2, l1 or l0."
+NORM_HELP = "linf, l2, l1, l0 or l0-pixels."
 EPS_HELP = "The radius in the data's units, such as 0.3, 8/255, 5% or age=2,income=500."
 EFFORT_HELP = "quick, standard or thorough."
 

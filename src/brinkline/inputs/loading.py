@@ -2,6 +2,7 @@
 
 import copy
 import importlib.util
+import inspect
 import sys
 import zipfile
 from collections.abc import Callable, Iterator
@@ -53,6 +54,8 @@ def load_model(model: Any, *, weights: Any = None, trust_code: bool = False) -> 
             f"the model must be a torch module, a function that returns scores, or one of "
             f"{_FORMS}; not a {type(model).__name__}"
         )
+    if inspect.isfunction(model) and not inspect.signature(model).parameters:
+        raise InputError("this function takes no rows. If it builds the model, call it first")
     return model  # type: ignore[no-any-return]
 
 

@@ -63,7 +63,10 @@ def _likely_cause(answers: Tensor, y: Tensor) -> str:
             "The classes seem to be in another order than the model's: rows labelled "
             f"{label} are mostly answered with {answer}."
         )
-    return "Check the order and numbering of the classes, and the normalisation (mean=, std=)."
+    return (
+        "Check that the weights are loaded, the order and numbering of the classes, and the "
+        "normalisation (mean=, std=)."
+    )
 
 
 def _chance(classes: int) -> float:

@@ -1,5 +1,6 @@
 """Turn one call's arguments into problems to solve."""
 
+import difflib
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -104,7 +105,9 @@ def open_setting(
     """Check every input. On leaving, the model and the global generators are as they were."""
     unknown = options.keys() - (Common.__optional_keys__ - OF_THE_RUN)
     if unknown:
-        raise InputError(f"unknown option {min(unknown)!r}")
+        close = difflib.get_close_matches(min(unknown), Common.__optional_keys__, 1, 0.8)
+        hint = f"; did you mean {close[0]!r}?" if close else ""
+        raise InputError(f"unknown option {min(unknown)!r}{hint}")
     seed = read_count(options.get("seed", 0), "seed", least=0)
     device = read_device(options.get("device"))
     with own_process_state(seed), ExitStack() as borrowed:

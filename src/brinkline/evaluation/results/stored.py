@@ -39,6 +39,8 @@ class Stored:
 
     def __repr__(self) -> str:
         figures = ", ".join(f"{name}={value}" for name, value in self.figures().items())
+        doubts = [name for name in ("trustworthy", "finished") if not getattr(self, name)]
+        figures += "".join(f", {name}=False" for name in doubts)
         return f"{type(self).__name__}(rows={len(self)}, {figures})"
 
     @property
