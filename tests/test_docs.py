@@ -88,7 +88,8 @@ def names(tmp_path, monkeypatch):
     with torch.random.fork_rng([]):
         model = runpy.run_path("model.py")["build"]()
     x, y = rows_for(model, rows=12, shape=(3, 8, 8))
-    numpy.savez("train.npz", x=x, y=y)
+    other_x, other_y = rows_for(model, rows=12, shape=(3, 8, 8), seed=1)
+    numpy.savez("train.npz", x=other_x, y=other_y)
     numpy.savez("test.npz", x=x, y=y)
     libraries = {"bl": bl, "torch": torch, "numpy": numpy}
     return libraries | {"model": model, "x": x, "y": y, "t": (y + 1) % 10}
