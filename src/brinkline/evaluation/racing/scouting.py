@@ -106,9 +106,10 @@ def _first_steps(judge: Judge, rows: Tensor, aims: Tensor) -> Iterator[Field]:
     here = Linearised(problem.surrogate, region.origin)
     for aim, gradient in zip(aims.unbind(1), here.margin_gradients(goal, aims), strict=True):
         point = region.lowest_along(gradient)
-        gap = goal.margin(problem.surrogate(point), aim).to(point)
-        # Ties and NaN outputs are for the judge too.
-        doubtful = indices(~(gap > 0) & ~judge.success[rows])
+        logits = problem.surrogate(point)
+        gap = goal.margin(logits, aim).to(point)
+        # A win by any class is for the judge, and so are ties and NaN outputs.
+        doubtful = indices(~(goal.margin(logits) > 0) & ~judge.success[rows])
         judge.submit(rows[doubtful], point[doubtful])
         clean_gap = goal.margin(here.logits, aim).to(point).nan_to_num()
         yield Field(rows, aim, clean_gap, gap, gap, point)
