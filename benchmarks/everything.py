@@ -73,7 +73,8 @@ def python_cells(feature: Feature, files: Files, rows: int) -> tuple[float, floa
     seconds = time.process_time() - started
     forward = sum(result.cost.forward_passes for result in results)
     backward = sum(result.cost.backward_passes for result in results)
-    if feature.model == "forest":
+    # The work of these is in a solver, or on other nets.
+    if feature.model == "forest" or options.get("method") in ("substitute", "transfer"):
         return forward + backward, seconds, None
     # Smoothing fills its batches with draws.
     prices = price_of_passes(files.network, files.x[:_BATCH] if "draws" in options else batch)
