@@ -1,0 +1,49 @@
+"""The race's first steps, against known answers."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from models import Wrapped, linear_model, rows_for, truly_broken
+
+from brinkline.core.judge import Judge
+from brinkline.evaluation.preparing.setting import open_setting
+from brinkline.evaluation.racing.scouting import scout
+
+
+def broken_by_scouts(model, x, y, norm, eps, **options):
+    with open_setting(model, (x, y), norm, eps, **options) as setting:
+        judge = Judge(setting.whole)
+        scout(judge, width=10)
+    return judge.success
+
+
+@pytest.mark.parametrize("classes", [2, 12, 25, 26])
+@pytest.mark.parametrize(("norm", "eps"), [("linf", 0.03), ("l2", 0.12)])
+def test_scouts_alone_are_exact_on_a_linear_model(classes, norm, eps):
+    model = linear_model(classes=classes)
+    x, y = rows_for(model)
+    expected = truly_broken(model, x, y, norm, eps)
+
+    assert 0 < expected.sum() < len(x)
+    assert torch.equal(broken_by_scouts(model, x, y, norm, eps, batch_size=7), expected)
+
+
+@pytest.mark.parametrize("masked", [5, 30])
+def test_classes_that_are_masked_out_hide_no_break(masked):
+    plain = linear_model()
+    model = Wrapped(plain, after=lambda logits: F.pad(logits, (0, masked), value=-torch.inf))
+    x, y = rows_for(plain)
+
+    found = broken_by_scouts(model, x, y, "linf", 0.03)
+
+    assert torch.equal(found, truly_broken(plain, x, y, "linf", 0.03))
+
+
+def test_a_step_towards_one_class_counts_when_another_wins():
+    def model(x):
+        rise = x.mean(1) - 0.5
+        return torch.stack([0 * rise, rise - 1, 1000 * (rise - 0.09).relu() - 2], 1)
+
+    x, y = torch.full((3, 4), 0.5), torch.zeros(3, dtype=torch.long)
+
+    assert broken_by_scouts(model, x, y, "linf", 0.1).all()
