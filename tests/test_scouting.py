@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from models import Wrapped, linear_model, rows_for, truly_broken
 
 from brinkline.core.judge import Judge
+from brinkline.core.norms import EUCLIDEAN
 from brinkline.evaluation.preparing.setting import open_setting
 from brinkline.evaluation.racing.scouting import scout
 
@@ -47,3 +48,11 @@ def test_a_step_towards_one_class_counts_when_another_wins():
     x, y = torch.full((3, 4), 0.5), torch.zeros(3, dtype=torch.long)
 
     assert broken_by_scouts(model, x, y, "linf", 0.1).all()
+
+
+def test_a_step_that_the_box_nearly_stops_keeps_its_largest_part():
+    change, high = torch.tensor([[1e4, 1.5]]), torch.tensor([[0.9, 9]])
+
+    found = EUCLIDEAN.project(change, torch.ones(1), -high, high)
+
+    torch.testing.assert_close(found, torch.tensor([[0.9, 0.19**0.5]]), atol=1e-3, rtol=0)

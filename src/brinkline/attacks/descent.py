@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from brinkline.core import randomness
-from brinkline.core.goal import ANY_CLASS
+from brinkline.core.goal import ANY_CLASS, Goal
 from brinkline.core.norms import EUCLIDEAN
 from brinkline.core.rows import per_row
 from brinkline.search.rule import Batch, Rule, Seen, State
@@ -76,15 +76,7 @@ class Descent(Rule[Moving]):
         return (self._ball(state, batch.step) > 1) & (batch.step > 0)
 
     def loss(self, state: Moving, batch: Batch, logits: Tensor) -> Tensor:
-        """The margin, with each of its two maxima smoothed, less so as the search goes on."""
-        wanted, plain = batch.goal.wanted, logits.detach()
-        classes = torch.arange(logits.shape[1], device=logits.device)
-        aimed = torch.where(batch.aim[:, None] == ANY_CLASS, wanted, batch.aim[:, None] == classes)
-        spread = plain.nan_to_num(neginf=0).std(1).clamp_min(1e-20)
-        temperature = _TEMPERATURE * spread * self._remaining(batch).clamp_min(1e-3)
-        scaled = plain / temperature[:, None]
-        defenders, rivals = (scaled.masked_fill(mask, -torch.inf) for mask in (wanted, ~aimed))
-        return (logits * (defenders.softmax(1) - rivals.softmax(1))).sum(1)
+        return smooth_margin(batch.goal, batch.aim, self._remaining(batch).clamp_min(1e-3), logits)
 
     def advance(self, state: Moving, batch: Batch, seen: Seen) -> Tensor:
         state.velocity = EUCLIDEAN.steepest(seen.gradient).add_(state.velocity, alpha=self.momentum)
@@ -112,6 +104,18 @@ class Descent(Rule[Moving]):
 
     def _ball(self, state: Moving, step: Tensor) -> Tensor:
         return 1 + state.inflation * (1 - step / (_STRAY_SHARE * self.steps)).clamp_min(0)
+
+
+def smooth_margin(goal: Goal, aim: Tensor, heat: Tensor | float, logits: Tensor) -> Tensor:
+    """The margin, with each of its two maxima smoothed, the more so the higher the `heat`."""
+    wanted, plain = goal.wanted, logits.detach()
+    classes = torch.arange(logits.shape[1], device=logits.device)
+    aimed = torch.where(aim[:, None] == ANY_CLASS, wanted, aim[:, None] == classes)
+    spread = plain.nan_to_num(neginf=0).std(1).clamp_min(1e-20)
+    temperature = _TEMPERATURE * spread * heat
+    scaled = plain / temperature[:, None]
+    defenders, rivals = (scaled.masked_fill(mask, -torch.inf) for mask in (wanted, ~aimed))
+    return (logits * (defenders.softmax(1) - rivals.softmax(1))).sum(1)
 
 
 def _log_uniform(draw: Tensor, least: float, most: float) -> Tensor:

@@ -102,7 +102,9 @@ class L2(Norm):
             unsettled = (filled < (1 - 2e-4) * wanted) & (shrink < 1)
             if not unsettled.any():
                 break
-            to_go = (wanted - filled) / (filled - last_filled).clamp_min(tiny)
+            # A rise that is lost in rounding would send the step too far.
+            rise = (filled - last_filled).clamp_min(0) + 4 * torch.finfo(change.dtype).eps * filled
+            to_go = (wanted - filled) / rise.clamp_min(tiny)
             growth = torch.where(unsettled, 1 + (1 - last_share) * to_go, 1)
             shrink = (shrink * growth.sqrt()).clamp_max(1)
             last_filled, last_share = filled, 1 / growth

@@ -23,14 +23,15 @@ _LINEAR = 0.15  # the share of a gain that the clean gradient may leave unexplai
 _STRAIGHT = 0.9  # the least cosine between two gradients of a nearly linear model
 
 
-def queries_beat_gradients(judge: Judge, pairs: Field) -> bool:
+def queries_beat_gradients(judge: Judge, pairs: Field, is_suspect: bool) -> bool:
+    """A suspect model is not let go on the cheap test."""
     problem, by_gradient = judge.problem, pairs.clean_gap - pairs.gap
     if not problem.surrogate.differentiable:
         return True
     if len(pairs) == 0:
         return False
     jobs, square = Jobs.on(problem, pairs.row, pairs.aim), SQUARE_RULES[problem.threat.norm]
-    for queries, share in _LONG_TEST if _bends_unsoftened(judge, pairs) else _TESTS:
+    for queries, share in _LONG_TEST if _bends_unsoftened(judge, pairs) else _TESTS[is_suspect:]:
         outcome = run(square(queries, first_share=0.1), judge, jobs, Keep.LOWEST_GAP)
         fooling = indices(outcome.score <= 0)
         judge.submit(pairs.row[fooling], outcome.point[fooling])

@@ -74,14 +74,15 @@ class _Race:
         self.square = _Search("Square", square, (24, 48, 100, 200, 400), True, tries[2])
 
     def run(self) -> Lessons:
-        pilot, bend = self._pilot(), self.field.bend()
+        # A target's margin bends on any model, as one rival after another takes the lead.
+        pilot, bend = self._pilot(), 0 if self.judge.problem.goal.targeted else self.field.bend()
         self._turn(self.restart, PILOT, pilot)
         # On a smooth loss the first step does most, and leaves little for a restart to break.
         fallen = int(self.judge.success[self.field.row[pilot]].sum())
         self._widen(max((fallen - 1) / max(len(pilot), _PILOT_ROWS), bend))
         with self.judge.stage("Square"):
             standing = self.field.take(pilot).standing(self.judge)
-            gradients_failed = queries_beat_gradients(self.judge, standing)
+            gradients_failed = queries_beat_gradients(self.judge, standing, self.widening > 0.5)
         self.square.reach = 0.25 * self.widening
         self.polish.reach = min(self.restart.reach, _SMOOTH)
         resumers, owed = (self.polish, self.square), 0.0

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from brinkline.attacks.descent import Descent, Moving
+from brinkline.attacks.descent import Descent, Moving, smooth_margin
 from brinkline.core.goal import ANY_CLASS
 from brinkline.core.judge import Judge
 from brinkline.core.rows import indices
@@ -87,8 +88,12 @@ def _send(judge: Judge, rows: Tensor, aims: Tensor) -> Field:
     # The nearest first, so that a row that falls is spared its other classes.
     hopeful = hopeful[field.rank_in_row()[hopeful].argsort(stable=True)]
     pairs = field.take(hopeful)
-    # Steps that cross the whole ball, with hardly any momentum, settle soonest.
-    rule = _Onward(8, (3, 3), (0.2, 0.2), momentum=0.1, gives_up_from=1, clean_gap=pairs.clean_gap)
+    # Steps that cross the whole ball, with hardly any momentum, settle soonest. But a target has
+    # many rivals, between which such steps swing to and fro.
+    length, momentum = (0.8, 0.5) if problem.goal.targeted else (3, 0.1)
+    rule = _Onward(
+        8, (length, length), (0.2, 0.2), momentum, gives_up_from=1, clean_gap=pairs.clean_gap
+    )
     outcome = run(rule, judge, Jobs.on(problem, pairs.row, pairs.aim, start=pairs.point))
     field.gap = field.gap.fmin(field.clean_gap)
     field.improve(hopeful, outcome)
@@ -104,8 +109,8 @@ def _first_steps(judge: Judge, rows: Tensor, aims: Tensor) -> Iterator[Field]:
     problem = judge.problem
     goal, region = problem.goal.take(rows), problem.threat.around(problem.x[rows])
     here = Linearised(problem.surrogate, region.origin)
-    for aim, gradient in zip(aims.unbind(1), here.margin_gradients(goal, aims), strict=True):
-        point = region.lowest_along(gradient)
+    for aim in aims.unbind(1):
+        point = region.lowest_along(here.gradient(partial(smooth_margin, goal, aim, 1.0)))
         logits = problem.surrogate(point)
         gap = goal.margin(logits, aim).to(point)
         # A win by any class is for the judge, and so are ties and NaN outputs.
