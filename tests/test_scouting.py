@@ -3,12 +3,14 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from models import Wrapped, linear_model, rows_for, truly_broken
+from models import Wrapped, linear_model, rows_for, small_cnn, truly_broken
 
 from brinkline.core.judge import Judge
 from brinkline.core.norms import EUCLIDEAN
+from brinkline.demo import assets
 from brinkline.evaluation.preparing.setting import open_setting
-from brinkline.evaluation.racing.scouting import scout
+from brinkline.evaluation.racing.query_check import queries_beat_gradients
+from brinkline.evaluation.racing.scouting import glance, scout
 
 
 def broken_by_scouts(model, x, y, norm, eps, **options):
@@ -56,3 +58,26 @@ def test_a_step_that_the_box_nearly_stops_keeps_its_largest_part():
     found = EUCLIDEAN.project(change, torch.ones(1), -high, high)
 
     torch.testing.assert_close(found, torch.tensor([[0.9, 0.19**0.5]]), atol=1e-3, rtol=0)
+
+
+def test_scouts_tell_a_loss_that_bends_from_a_straight_one():
+    def bend_of(model, data, eps):
+        with open_setting(model, data, "linf", eps, limit=40) as setting:
+            return scout(Judge(setting.whole), width=10)[1]
+
+    linear = linear_model(classes=10)
+
+    assert bend_of(linear, rows_for(linear), 0.03) < 0.2
+    assert bend_of(assets.adversarially_trained(), assets.DIGITS, 0.25) > 0.3
+
+
+@pytest.mark.parametrize(("is_suspect", "passes"), [(False, 12), (True, 300)])
+def test_a_suspect_model_gets_the_long_check_by_queries(is_suspect, passes):
+    model = small_cnn()
+    with open_setting(model, rows_for(model, 8, shape=(3, 8, 8)), "linf", 0.002) as setting:
+        judge, meter = Judge(setting.whole), setting.whole.model.meter
+        pairs = glance(judge).standing(judge)
+        before = meter.forward
+
+        assert not queries_beat_gradients(judge, pairs, is_suspect)
+        assert passes <= (meter.forward - before) / len(pairs) < passes + 10

@@ -10,8 +10,6 @@ from brinkline.core.judge import Judge
 from brinkline.core.rows import Rows, group_records, indices, lowest_in_group, rank_in_group
 from brinkline.search.loop import Outcome
 
-_FEWEST_SCOUTS = 4
-
 
 @dataclass
 class Field(Rows):
@@ -46,11 +44,10 @@ class Field(Rows):
         floor = (1e-3 * self.clean_gap.median()).clamp_min(1e-30)
         return ((own + typical) / 2).clamp_min(floor), own <= typical / 4
 
-    def bend(self) -> float:
-        """The usual share of a scout's progress that came after its first step."""
-        went_on = (self.gap < self.first_gap) & (self.gap < self.clean_gap / 2)
-        shares = ((self.first_gap - self.gap) / (self.clean_gap - self.gap))[went_on]
-        return float(shares.median()) if len(shares) >= _FEWEST_SCOUTS else 0.0
+    def bends(self) -> Tensor:
+        """Of each scout that gained after its first step, the share of its progress made then."""
+        shares = (self.first_gap - self.gap) / (self.clean_gap - self.gap)
+        return shares[(self.gap < self.first_gap) & (self.gap < self.clean_gap / 2)]
 
     def rank_in_row(self) -> Tensor:
         """0 for each row's runner with the smallest gap, 1 for the next, and so on."""

@@ -27,6 +27,7 @@ _PILOT_ROWS = 8
 _SAFETY = 1.5  # times the reach
 _FADING = 0.6  # one quiet turn lowers a reach by this factor at most
 _SMOOTH, _RUGGED = 0.2, 0.5  # the reaches between which the race widens to its full size
+_BEND_ALLOWANCE = 0.05  # a smooth loss bends by up to this much more than it surprises a restart
 _NARROWEST_REACH = 0.02  # of a descent
 _RESTART_CLAIM = 0.5  # on the budget, beside the reaches of the other two searches
 _SURE_ROUNDS = 3  # of restarts, on pairs within that reach
@@ -57,8 +58,8 @@ class Lessons:
 
 def race(judge: Judge, effort: Effort) -> Lessons:
     with judge.stage("scouting"):
-        field = scout(judge, effort.width)
-    return _Race(judge, field, effort).run() if len(field) else Lessons()
+        field, bend = scout(judge, effort.width)
+    return _Race(judge, field, effort).run(bend) if len(field) else Lessons()
 
 
 class _Race:
@@ -73,13 +74,12 @@ class _Race:
         self.polish = _Search("further descents", polish, (20, 30, 50, 60), True, tries[1])
         self.square = _Search("Square", square, (24, 48, 100, 200, 400), True, tries[2])
 
-    def run(self) -> Lessons:
-        # A target's margin bends on any model, as one rival after another takes the lead.
-        pilot, bend = self._pilot(), 0 if self.judge.problem.goal.targeted else self.field.bend()
+    def run(self, bend: float) -> Lessons:
+        pilot = self._pilot()
         self._turn(self.restart, PILOT, pilot)
         # On a smooth loss the first step does most, and leaves little for a restart to break.
         fallen = int(self.judge.success[self.field.row[pilot]].sum())
-        self._widen(max((fallen - 1) / max(len(pilot), _PILOT_ROWS), bend))
+        self._widen(max((fallen - 1) / max(len(pilot), _PILOT_ROWS), bend - _BEND_ALLOWANCE))
         with self.judge.stage("Square"):
             standing = self.field.take(pilot).standing(self.judge)
             gradients_failed = queries_beat_gradients(self.judge, standing, self.widening > 0.5)

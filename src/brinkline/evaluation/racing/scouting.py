@@ -22,11 +22,26 @@ _FEW_CLASSES = 24
 _PROBES = 32
 # Covers the probes' error: 32 of them understate a class's sensitivity this much once in 1,000.
 _PROBE_SLACK = 1.6
+_FEWEST_BENDS = 4
 
 
-def scout(judge: Judge, width: int) -> Field:
-    """Each standing row's `width` nearest classes, with the best point found towards each."""
-    field = glance(judge).standing(judge)
+def scout(judge: Judge, width: int) -> tuple[Field, float]:
+    """Each standing row's `width` nearest classes, with the best point found towards each.
+
+    Also how far the loss bends: the share of their progress that the most surprising scouts made
+    after the first step.
+    """
+    first = glance(judge)
+    field = _each_class(judge, first.standing(judge), width)
+    # Which of a fallen row's other scouts ran depends on the batch size.
+    bends = torch.cat([first.take(indices(judge.success[first.row])).bends(), field.bends()])
+    # A target's margin bends on any model, as one rival after another takes the lead.
+    if len(bends) < _FEWEST_BENDS or judge.problem.goal.targeted:
+        return field, 0
+    return field, float(bends.nan_to_num().quantile(0.9))
+
+
+def _each_class(judge: Judge, field: Field, width: int) -> Field:
     wanted = judge.problem.goal.wanted[field.row]
     if len(field) == 0 or (rivals := int(wanted[0].sum())) == 1:
         return field
