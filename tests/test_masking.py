@@ -245,6 +245,8 @@ def test_our_own_threshold_is_not_reported_as_masking():
     )
     assert "masked-gradient" not in {finding.kind for finding in plain.findings}
     assert "masked-gradient" in {finding.kind for finding in masked.findings}
+    diagnosis = next(stage for stage in plain.details["stages"] if stage["name"] == "diagnosis")
+    assert diagnosis["passes"] < 50  # no remedy was tried
 
 
 def test_a_random_model_gets_its_true_chance():

@@ -59,15 +59,15 @@ class RejectBelow(nn.Module):
             raise InputError("the model has a reject output already")
 
     def probabilities(self, x: Tensor) -> Tensor:
-        return self._logits(x).softmax(1)
+        return self.class_logits(x).softmax(1)
 
     def forward(self, x: Tensor) -> Tensor:
-        odds = class_odds(self._logits(x))
+        odds = class_odds(self.class_logits(x))
         # No top probability is as low as this floor, which keeps the column at the others' scale.
         share = max(self.threshold, 0.5 / odds.shape[1])
         return F.pad(odds, (0, 1), value=math.log(share / (1 - share)))
 
-    def _logits(self, x: Tensor) -> Tensor:
+    def class_logits(self, x: Tensor) -> Tensor:
         outputs = unwrap(self.model(x), x)
         forms = (Form.LOGITS, Form.PROBABILITIES), (Form.ONE_LOGIT, Form.ONE_PROBABILITY)
         form = forms[outputs.shape[1] == 1][self.gives_probabilities]

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from brinkline.adapt.candidates import Examination, examine, nearby_batches, noisy_batches
@@ -21,8 +22,9 @@ from brinkline.core.problem import Problem
 from brinkline.core.rows import spread
 from brinkline.evaluation.masking.trial import Trial, with_ball
 from brinkline.evaluation.preparing.setting import Setting
+from brinkline.inputs.classifier import Logits
 from brinkline.inputs.estimators.adapter import Estimator
-from brinkline.inputs.outputs import Form
+from brinkline.inputs.outputs import Form, Reader
 from brinkline.inputs.rejection import RejectBelow
 
 _TRIAL_ROWS = 16
@@ -45,6 +47,8 @@ def mend(setting: Setting) -> Mended:
     if isinstance(setting.network, Estimator):  # its twin was built to have gradients
         return Mended([plain])
     pilot = with_ball(setting.part(spread(whole.all_rows(), _TRIAL_ROWS)))
+    if (behind := _healthy_behind_threshold(setting, pilot)) is not None:
+        return Mended([plain], innermost=behind)
     examinations = examine(setting.logits, pilot, setting.options.get("reject"))
     if not examinations:
         return Mended([plain])
@@ -89,6 +93,19 @@ def mend(setting: Setting) -> Mended:
         has_gaps=bool(gaps and not best.bridges and not best.tap),
         innermost=innermost,
     )
+
+
+def _healthy_behind_threshold(setting: Setting, pilot: Problem) -> Model | None:
+    """Our own threshold masks nothing, so only the model behind it needs a diagnosis."""
+    classifier, plain = setting.logits.classifier, pilot.surrogate
+    network, is_plain = classifier.network, plain.differentiable and not plain.scripted
+    if not (isinstance(network, RejectBelow) and is_plain) or setting.is_random:
+        return None
+    reader = Reader(Form.LOGITS, setting.logits.reader.classes - 1)
+    inner = Logits(classifier.with_network(network.class_logits), reader)
+    if examine(inner, pilot, None):
+        return None
+    return Model(lambda x: F.pad(inner(x), (0, 1)), plain.meter)
 
 
 def _prefers_logits(setting: Setting) -> bool:
