@@ -35,7 +35,7 @@ _FULL = Checks(rows=200, share=1, steps=100, queries=1000, corners=1000, always=
 EFFORTS = {
     "quick": Effort(30, 150, 2, width=4, least_reach=0.2, queries=500, draws=1, checks=_BRIEF),
     "standard": Effort(
-        150, 420, 6, width=10, least_reach=0.08, queries=5000, draws=1, checks=_BRIEF
+        150, 420, 4, width=10, least_reach=0.08, queries=5000, draws=1, checks=_BRIEF
     ),
     "thorough": Effort(
         1500, 6000, 18, width=20, least_reach=0, queries=20000, draws=5, checks=_FULL

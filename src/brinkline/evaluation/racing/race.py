@@ -70,8 +70,8 @@ class _Race:
         self.widening = 0.0  # from 0 on a smooth loss to 1 on a rugged one
         self.scatter = _FIRST_SCATTER  # how far apart the restarts of one pair end
         tries = field.gap.new_zeros(3, len(field))
-        self.restart = _Search("restarts", restart, (20, 30, 40, 50, 60), False, tries[0])
-        self.polish = _Search("further descents", polish, (20, 30, 50, 60), True, tries[1])
+        self.restart = _Search("restarts", restart, (20, 30, 45, 60), False, tries[0])
+        self.polish = _Search("further descents", polish, (20, 35, 60), True, tries[1])
         self.square = _Search("Square", square, (24, 48, 100, 200, 400), True, tries[2])
 
     def run(self, bend: float) -> Lessons:
