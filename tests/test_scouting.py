@@ -71,8 +71,8 @@ def test_scouts_tell_a_loss_that_bends_from_a_straight_one():
     assert bend_of(assets.adversarially_trained(), assets.DIGITS, 0.25) > 0.3
 
 
-@pytest.mark.parametrize(("is_suspect", "passes"), [(False, 12), (True, 300)])
-def test_a_suspect_model_gets_the_long_check_by_queries(is_suspect, passes):
+@pytest.mark.parametrize(("is_suspect", "passes"), [(False, 12), (True, 60)])
+def test_a_suspect_model_gets_a_longer_check_by_queries(is_suspect, passes):
     model = small_cnn()
     with open_setting(model, rows_for(model, 8, shape=(3, 8, 8)), "linf", 0.002) as setting:
         judge, meter = Judge(setting.whole), setting.whole.model.meter

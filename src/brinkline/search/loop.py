@@ -100,12 +100,11 @@ class _Loop(Generic[S]):
             score = seen.gap
             if self.keep is Keep.CLOSEST:
                 score = batch.region.distance(state.point).masked_fill_(~seen.fooled, torch.inf)
-            better = indices(score < best.score)
-            best.point.index_copy_(0, better, state.point.index_select(0, better))
-            best.score[better] = score[better]
-        if self.keep is Keep.FIRST_BREAK:
-            # The judge must hear of NaN outputs too, or they would pass for robustness.
-            fooled = indices(seen.fooled | seen.gap.isnan())
+            if len(better := indices(score < best.score)):
+                best.point.index_copy_(0, better, state.point.index_select(0, better))
+                best.score = best.score.fmin(score)
+        # The judge must hear of NaN outputs too, or they would pass for robustness.
+        if self.keep is Keep.FIRST_BREAK and len(fooled := indices(seen.fooled | seen.gap.isnan())):
             self.judge.submit(batch.row[fooled], state.point.index_select(0, fooled))
         finished = self.rule.advance(state, batch, seen)
         batch.step = batch.step + 1

@@ -17,6 +17,7 @@ from brinkline.search.softening import softened
 # Queries, and how much of the gradients' progress they must make on a quarter of the pairs.
 # The first test is cheap and lets nearly all healthy models go; the second decides.
 _TESTS = ((12, 0.5), (300, 1.15))
+_TESTS_ON_SUSPICION = ((60, 0.7), _TESTS[1])  # twelve queries can miss a shattered gradient
 # Without softening, dead units can hide breaks that only a long query search shows.
 _LONG_TEST = ((1500, 1.02),)
 _LINEAR = 0.15  # the share of a gain that the clean gradient may leave unexplained
@@ -24,14 +25,14 @@ _STRAIGHT = 0.9  # the least cosine between two gradients of a nearly linear mod
 
 
 def queries_beat_gradients(judge: Judge, pairs: Field, is_suspect: bool) -> bool:
-    """A suspect model is not let go on the cheap test."""
     problem, by_gradient = judge.problem, pairs.clean_gap - pairs.gap
     if not problem.surrogate.differentiable:
         return True
     if len(pairs) == 0:
         return False
     jobs, square = Jobs.on(problem, pairs.row, pairs.aim), SQUARE_RULES[problem.threat.norm]
-    for queries, share in _LONG_TEST if _bends_unsoftened(judge, pairs) else _TESTS[is_suspect:]:
+    tests = _TESTS_ON_SUSPICION if is_suspect else _TESTS
+    for queries, share in _LONG_TEST if _bends_unsoftened(judge, pairs) else tests:
         outcome = run(square(queries, first_share=0.1), judge, jobs, Keep.LOWEST_GAP)
         fooling = indices(outcome.score <= 0)
         judge.submit(pairs.row[fooling], outcome.point[fooling])
