@@ -132,7 +132,7 @@ def main() -> None:
     warnings.simplefilter("ignore")  # training this short says that it learned little
     x, y = read_data(given.data, max(*given.rows, _BATCH), torch.float32, [])
     with tempfile.TemporaryDirectory() as folder:
-        files = Files(given.model, given.data, x, y, Path(folder))
+        files = Files(given.model, x, y, Path(folder))
         bl.evaluate(files.network, (x[:2], y[:2]), eps=given.eps)  # pays for torch's own start
         print(f"brinkline --help: {command_seconds(['--help']):.2f} s. All in processor seconds.\n")
         print_table(files, given)

@@ -5,13 +5,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy
 import pandas
 import skops.io
 import torch
 import torch.nn.functional as F
 from PIL import Image
 from sklearn.ensemble import RandomForestClassifier
-from torch import Tensor, nn
+from torch import Tensor
 
 import brinkline as bl
 from brinkline.attacks.table import METHODS
@@ -84,12 +85,17 @@ def features(model: str, eps: str) -> dict[str, Feature]:
 class Files:
     """The user's model and images in each form that a feature takes, made when first asked for."""
 
-    def __init__(self, model: str, data: str, x: Tensor, y: Tensor, folder: Path) -> None:
-        self.module, self.arrays, self.x, self.y, self.folder = model, data, x, y, folder
+    def __init__(self, model: str, x: Tensor, y: Tensor, folder: Path) -> None:
+        self.module, self.folder = model, folder
+        self.network = bl.load_model(model).eval().requires_grad_(False)
+        # A single row that is wrong already would time nothing but the set-up.
+        first_right = int((self.network(x[:32]).argmax(1) == y[:32]).byte().argmax())
+        self.x, self.y = x.roll(-first_right, 0), y.roll(-first_right)
 
     @cached_property
-    def network(self) -> nn.Module:
-        return bl.load_model(self.module).eval().requires_grad_(False)
+    def arrays(self) -> str:
+        numpy.savez(self.folder / "rows.npz", x=self.x, y=self.y)
+        return str(self.folder / "rows.npz")
 
     @cached_property
     def images(self) -> str:
