@@ -13,6 +13,7 @@ from PIL import Image
 import brinkline as bl
 from brinkline.core.norms import LINF
 from brinkline.core.threat import Threat
+from brinkline.evaluation import photos as photo_attack
 from brinkline.inputs.data import open_data
 from brinkline.inputs.images.files import to_levels
 from brinkline.inputs.pixels import in_8_bits
@@ -70,9 +71,15 @@ def test_a_large_photo_is_searched_in_blocks_and_judged_at_its_own_size(
     photos, tmp_path, monkeypatch, sees_blocks
 ):
     Image.open(photos / "b.png").resize((83, 101)).save(tmp_path / "large.png")
-    if not sees_blocks:  # the small copy misleads
-        pool = torch.nn.functional.avg_pool2d
-        monkeypatch.setattr(torch.nn.functional, "avg_pool2d", lambda *a, **k: pool(*a, **k) * 0)
+    through = photo_attack._through
+
+    def blind_to_blocks(shown, problem):
+        if problem.x.shape[3] == 83:
+            return through(shown, problem)
+        return through(lambda points: shown(problem.x + 0 * points), problem)
+
+    if not sees_blocks:
+        monkeypatch.setattr(photo_attack, "_through", blind_to_blocks)
 
     bl.attack(MODEL, tmp_path / "large.png", targets=2, out=tmp_path / "out", **FRAMED)
 
