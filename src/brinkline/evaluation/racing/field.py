@@ -10,6 +10,8 @@ from brinkline.core.judge import Judge
 from brinkline.core.rows import Rows, group_records, indices, lowest_in_group, rank_in_group
 from brinkline.search.loop import Outcome
 
+SAFETY = 1.5  # times a search's reach
+
 
 @dataclass
 class Field(Rows):
@@ -36,6 +38,13 @@ class Field(Rows):
         self.point[pairs[better]] = outcome.point[better]
         self.gap[pairs[better]] = outcome.score[better]
 
+    def closed_by(self, pairs: Tensor, outcome: Outcome, fell: Tensor) -> Tensor:
+        """Takes in a search on `pairs`, and returns how much of its gap each job closed."""
+        before = self.gap[pairs]
+        # Which job felled a row depends on the batch size, so a fallen row's scores are not used.
+        self.improve(pairs, Outcome(outcome.point, torch.where(fell, before, outcome.score)))
+        return torch.where(fell, lowest_in_group(self.row[pairs], before), before - self.gap[pairs])
+
     def progress(self) -> tuple[Tensor, Tensor]:
         """Per pair: how much of a gap is usually closed, and whether its row fell far short."""
         closed = self.clean_gap - self.gap
@@ -52,3 +61,8 @@ class Field(Rows):
     def rank_in_row(self) -> Tensor:
         """0 for each row's runner with the smallest gap, 1 for the next, and so on."""
         return rank_in_group(self.row, self.gap)
+
+
+def reach_shown(gain: Tensor, fell: Tensor) -> float:
+    """What nearly all of a search's gains are below, and every gain that felled a row."""
+    return float(gain.quantile(0.95).maximum((gain * fell).max()))

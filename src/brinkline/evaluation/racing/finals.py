@@ -12,8 +12,8 @@ from torch import Tensor
 
 from brinkline.attacks.descent import Descent
 from brinkline.core.judge import Judge
-from brinkline.core.rows import indices, lowest_in_group, spread
-from brinkline.evaluation.racing.field import Field
+from brinkline.core.rows import indices, spread
+from brinkline.evaluation.racing.field import SAFETY, Field, reach_shown
 from brinkline.search.batches import leading_classes
 from brinkline.search.loop import Keep, Outcome, run
 from brinkline.search.rule import Jobs
@@ -21,7 +21,6 @@ from brinkline.search.rule import Jobs
 _SCOUT = Descent(8, lengths=(3, 3), softnesses=(0.2, 0.2), momentum=0.1, gives_up_from=3)
 _PILOT_PAIRS, _PILOT_PAIRS_PER_ROW = 8, 3
 _LEAST_REACH = 0.05
-_SAFETY = 1.5  # times the reach
 
 
 class Finals:
@@ -53,20 +52,18 @@ class Finals:
         waiting, reach = leads.clone() if leaders_only else torch.ones_like(leads), _LEAST_REACH
 
         def within_reach() -> Tensor:
-            return ~(field.gap - _SAFETY * reach * scale >= bar[field.row])  # true for NaN
+            return ~(field.gap - SAFETY * reach * scale >= bar[field.row])  # true for NaN
 
         by_distance = indices(waiting)[(field.gap / scale)[waiting].argsort(stable=True)]
         pilot = spread(by_distance, min(_PILOT_PAIRS, _PILOT_PAIRS_PER_ROW * int(leads.sum())))
         chosen = (within_reach() & leads).index_fill_(0, pilot, True)
         while len(pairs := indices(chosen & waiting)):
-            rows, before = field.row[pairs], field.gap[pairs]
+            rows = field.row[pairs]
             outcome = self._run(rule, rows, field.aim[pairs])
-            field.improve(pairs, outcome)
-            # Which job felled a row depends on the batch size, so its scores are not used.
             fell = judge.success[rows]
-            closed = torch.where(fell, lowest_in_group(rows, before), before - field.gap[pairs])
+            closed = field.closed_by(pairs, outcome, fell)
             gain = (closed / scale[pairs]).nan_to_num(0, 0, 0)
-            reach = max(reach, float(gain.quantile(0.95).maximum((gain * fell).max())))
+            reach = max(reach, reach_shown(gain, fell))
             yield rows, outcome.point
             waiting &= ~chosen & ~judge.success[field.row]
             chosen = within_reach()

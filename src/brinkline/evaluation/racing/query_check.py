@@ -10,6 +10,7 @@ from brinkline.core.judge import Judge
 from brinkline.core.norms import EUCLIDEAN, dot
 from brinkline.core.rows import indices
 from brinkline.evaluation.racing.field import Field
+from brinkline.search.batches import in_batches
 from brinkline.search.loop import Keep, Outcome, run
 from brinkline.search.rule import Jobs
 from brinkline.search.softening import softened
@@ -67,11 +68,9 @@ def _bends_unsoftened(judge: Judge, pairs: Field) -> bool:
 def _gradients(judge: Judge, pairs: Field, points: Tensor, soft: bool = False) -> Tensor:
     problem, plain = judge.problem, judge.problem.surrogate
 
-    def of(rows: Tensor, aim: Tensor, x: Tensor) -> Tensor:
+    def of(places: Tensor) -> Tensor:
+        x, goal = points[places], problem.goal.take(pairs.row[places])
         model = softened(plain, x.new_ones(len(x))) if soft else plain
-        return model.gradient(x, partial(problem.goal.take(rows).margin, aim=aim))[2]
+        return model.gradient(x, partial(goal.margin, aim=pairs.aim[places]))[2]
 
-    columns = (pairs.row, pairs.aim, points)
-    return plain.within_memory(
-        lambda: torch.cat(list(map(of, *(c.split(plain.meter.batch_size) for c in columns))))
-    )
+    return in_batches(plain, torch.arange(len(pairs), device=points.device), of)

@@ -16,7 +16,7 @@ from torch import Tensor
 from brinkline.core.judge import Judge
 from brinkline.core.rows import indices, lowest_in_group, rank_in_group
 from brinkline.evaluation.effort import Effort
-from brinkline.evaluation.racing.field import Field
+from brinkline.evaluation.racing.field import SAFETY, Field, reach_shown
 from brinkline.evaluation.racing.query_check import queries_beat_gradients
 from brinkline.evaluation.racing.scouting import scout
 from brinkline.evaluation.racing.searches import PILOT, Maker, polish, restart, square
@@ -24,7 +24,6 @@ from brinkline.search.loop import run
 from brinkline.search.rule import Jobs, Rule
 
 _PILOT_ROWS = 8
-_SAFETY = 1.5  # times the reach
 _FADING = 0.6  # one quiet turn lowers a reach by this factor at most
 _SMOOTH, _RUGGED = 0.2, 0.5  # the reaches between which the race widens to its full size
 _BEND_ALLOWANCE = 0.05  # a smooth loss bends by up to this much more than it surprises a restart
@@ -140,7 +139,7 @@ class _Race:
     def _worth_resuming(self, search: _Search) -> Tensor:
         distance, rank = self._distance(), self.field.rank_in_row()
         fresh = search.tries <= (_MOST_REPEATS * self.widening if search is self.polish else 0)
-        near = distance <= _SAFETY * self._reach_by_pair(search)
+        near = distance <= SAFETY * self._reach_by_pair(search)
         pairs = indices(fresh & (rank < self._between(2, 4)) & near)
         remoteness = (distance[pairs] + search.reach / 10) * (1 + search.tries[pairs])
         return pairs[remoteness.argsort(stable=True)]
@@ -160,13 +159,13 @@ class _Race:
             & (self.stalled | (self.widening > 0.5))
         )
         distance = torch.where(unexplored, distance.clamp_max(min(reach, _RUGGED) / 2), distance)
-        pairs = indices(distance <= _SAFETY * self._reach_by_pair(self.restart))
+        pairs = indices(distance <= SAFETY * self._reach_by_pair(self.restart))
         repeat = torch.arange(_MOST_REPEATS, device=pairs.device)
         remoteness = (distance[pairs] + min(reach, _RUGGED) / 10) * (1 + rank[pairs]).sqrt()
         order = (
             (remoteness[:, None] * (tries[pairs, None] + 1 + repeat)).flatten().argsort(stable=True)
         )
-        near_enough = distance[pairs, None] * 2**repeat <= _SAFETY * self._reach_again(self.restart)
+        near_enough = distance[pairs, None] * 2**repeat <= SAFETY * self._reach_again(self.restart)
         near_enough[:, 0] = True
         return pairs[order[near_enough.flatten()[order]] // _MOST_REPEATS]
 
@@ -175,20 +174,17 @@ class _Race:
         if len(pairs) == 0:
             return
         judge, field = self.judge, self.field
-        rows, before = field.row[pairs], field.gap[pairs]
+        rows = field.row[pairs]
         attempt = self.turns << 32 | torch.arange(len(pairs), device=pairs.device)
         start = field.point[pairs] if search.resumes else None
         jobs = Jobs.on(judge.problem, rows, field.aim[pairs], attempt, start)
         with judge.stage(search.name):
             outcome = run(rule, judge, jobs)
         self.turns += 1
-        # Which job felled a row depends on the batch size, so a fallen row's scores are not used.
         fell = judge.success[rows]
-        outcome.score = torch.where(fell, before, outcome.score)
-        field.improve(pairs, outcome)
+        closed = field.closed_by(pairs, outcome, fell)
         self.scale = field.progress()[0]
-        gain = torch.where(fell, lowest_in_group(rows, before), before - field.gap[pairs])
-        gain = gain.clamp_min(0) / self.scale[pairs]
+        gain = closed.clamp_min(0) / self.scale[pairs]
         if search is self.restart:
             self._note_scatter(pairs, outcome.score, gain, fell)
         self._learn(search, pairs, gain, fell)
@@ -204,7 +200,7 @@ class _Race:
         search.tries.index_add_(0, pairs, torch.ones_like(gain))
         for resumer in (self.polish, self.square):
             resumer.tries[pairs[gain > _NOTABLE_GAIN]] = 0
-        seen = float(gain.quantile(0.95).maximum((gain * fell).max()))
+        seen = reach_shown(gain, fell)
         search.reach = max(seen, _FADING * min(search.reach, _RUGGED))
         self._widen(seen)
 
